@@ -42,6 +42,13 @@ class Arrange:
 
 
 @dataclass(frozen=True, slots=True)
+class Demand:
+    """Say how many more workers there is work for, so that a cluster's autoscaler can add nodes."""
+
+    workers: int
+
+
+@dataclass(frozen=True, slots=True)
 class Warm:
     """Start the worker and import its engine's libraries, ahead of a `Load`."""
 
