@@ -90,7 +90,7 @@ def distinct_tokens(folder, store):
     from evalsweep.orchestrator import Store
     from evalsweep.tasks.requests import Request
     from evalsweep.workers.encoding import Encoder, load_tokenizer
-    from evalsweep.workers.engines.attention import shared_length
+    from evalsweep.workers.prefixes import shared_length
 
     encoder = Encoder(load_tokenizer(folder / "blend" / "checkpoint-0", trust_remote_code=False))
     rows = map(json.loads, Store(folder / store).samples(checkpoint="blend@0")["requests"].to_pylist())

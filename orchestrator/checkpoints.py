@@ -213,7 +213,9 @@ def _search(folder: Path, depth: int) -> list[tuple[Path, sharded.Format | None]
 
 
 def _is_loadable(names: Sequence[str]) -> bool:
-    return ("config.json" in names or "adapter_config.json" in names) and any(map(_is_weights, names))
+    has_config = "config.json" in names or "adapter_config.json" in names
+    is_mistral = "params.json" in names and any(fnmatch.filter(names, "consolidated*.safetensors"))
+    return is_mistral or (has_config and any(map(_is_weights, names)))
 
 
 def _is_weights(name: str) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from evalsweep.orchestrator import parquet, records, shards
+from evalsweep.orchestrator import parquet, records, shards, versions
 from evalsweep.orchestrator.cluster import Cluster
 from evalsweep.orchestrator.store import results, runs, upkeep
-from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.store.database import Database, check_sqlite
 from evalsweep.orchestrator.store.mounts import mount_of
 from evalsweep.orchestrator.task_process import ErrandFailed, TaskProcess
 from evalsweep.orchestrator.text import listed, size
@@ -31,10 +31,12 @@ class Finding(NamedTuple):
 
 
 class CountGpus:
-    def run(self) -> tuple[int, str]:
+    def run(self) -> tuple[int, str | None]:
+        """Return how many GPUs torch can use, and why it cannot use those that the machine has."""
         import torch
 
-        return torch.cuda.device_count(), str(torch.__version__)
+        # torch counts devices through the driver's NVML, which also lists those that its CUDA is too new for.
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0, devices.unusable_gpu()
 
 
 class ImportVllm:
@@ -43,6 +45,8 @@ class ImportVllm:
 
 
 def check_machine(address: str | None) -> Iterator[Finding]:
+    yield _versions()
+    yield _sqlite()
     with tempfile.TemporaryDirectory(prefix="evalsweep-") as scratch:
         log = Path(scratch, "doctor.log")
         with contextlib.closing(TaskProcess(log, trust_remote_code=False)) as process:
@@ -53,17 +57,29 @@ def check_machine(address: str | None) -> Iterator[Finding]:
     yield _shared_memory()
 
 
+def _versions() -> Finding:
+    if untested := versions.untested():
+        return Finding("versions", "warning", " ".join(untested))
+    return Finding("versions", "ok", "every library is within its tested range")
+
+
+def _sqlite() -> Finding:
+    try:
+        return Finding("SQLite", "ok", check_sqlite())
+    except InputError as error:
+        return Finding("SQLite", "failed", str(error).replace("\n", " "))
+
+
 def _gpus(process: TaskProcess) -> Finding:
     names = devices.gpu_names()
     try:
-        usable, torch = process.submit(CountGpus()).result()
+        usable, fault = process.submit(CountGpus()).result()
     except ErrandFailed as error:
         return Finding("GPUs", "failed", f"torch cannot be imported ({error}). Install it again.")
+    if fault:
+        return Finding("GPUs", "failed", fault.replace("\n", " "))
     if usable:
         return Finding("GPUs", "ok", f"{usable} usable: {', '.join(sorted(set(names))) or 'of an unknown kind'}")
-    if names:
-        detail = f"torch {torch} cannot use this machine's {len(names)}. Install a build that suits their driver."
-        return Finding("GPUs", "failed", detail)
     return Finding("GPUs", "warning", "none on this machine, so workers here would use the CPU")
 
 

@@ -36,6 +36,7 @@ class Cluster:
         self._deliver = deliver
         self._pool: Child | None = None
         self._arranged = False
+        self._demand = 0
         self._warming: str | None = None
         self._survey: Future[messages.Surveyed] = Future()
         self._closed = threading.Event()
@@ -53,6 +54,12 @@ class Cluster:
     def warm(self, engine: str) -> None:
         self._warming = engine
         self.send(messages.Warm(0, engine))
+
+    def demand(self, workers: int) -> None:
+        """Say how many more workers there is work for. Only a joined cluster can have an autoscaler to tell."""
+        if self.address and workers != self._demand and (pool := self._pool):
+            self._demand = workers
+            pool.send(messages.Demand(workers))
 
     def send(self, command: messages.Command) -> None:
         if isinstance(command, messages.Hash) and self.address is None:

@@ -5,11 +5,12 @@ import itertools
 import os
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from evalsweep.orchestrator.cluster import Cluster
 from evalsweep.orchestrator.jobs import Job
+from evalsweep.orchestrator.recovery import MemoryPlan
 from evalsweep.orchestrator.scheduler import Scheduler
 from evalsweep.orchestrator.tally import Tally
 from evalsweep.workers import messages
@@ -25,7 +26,8 @@ class _Member:
     """Of its latest load."""
     family: str | None = None
     """What its engine could take the weights of."""
-    shrink: int = 0
+    kin: str | None = None
+    memory: MemoryPlan = field(default_factory=MemoryPlan)
     idle_since: float | None = None
 
 
@@ -49,11 +51,15 @@ class Crew:
         self._members.setdefault(event.worker, _Member()).pid = event.pid
         self._tally.started(event)
 
-    def load(self, worker: int, job: Job, shrink: int) -> None:
+    def load(self, worker: int, job: Job, memory: MemoryPlan) -> None:
         member = self._members.setdefault(worker, _Member())
-        swap = self._swap and job.family is not None and (member.family, member.shrink) == (job.family, shrink)
-        member.serial, member.family, member.shrink = next(self._serials), job.family, shrink
-        settings = dataclasses.replace(job.engine.settings, shrink=shrink, worker=worker)
+        swap = self._swap and job.family is not None and (member.family, member.memory) == (job.family, memory)
+        if self._swap and member.kin == job.kin and (obstacle := job.swap_obstacle):
+            self._tally.fell_back("weight_swap", job.checkpoint.label, obstacle)
+        member.serial, member.family, member.kin, member.memory = next(self._serials), job.family, job.kin, memory
+        settings = dataclasses.replace(
+            job.engine.settings, shrink=memory.shrink, headroom=memory.headroom, worker=worker
+        )
         self._cluster.send(
             messages.Load(worker, member.serial, job.engine.name, settings, job.layout.files, job.digests, swap)
         )
@@ -63,8 +69,8 @@ class Crew:
         member = self._members.get(event.worker)
         return self._scheduler.job_of(event.worker) if member and member.serial == event.serial else None
 
-    def shrink_of(self, worker: int) -> int:
-        return self._members[worker].shrink
+    def memory_plan_of(self, worker: int) -> MemoryPlan:
+        return self._members[worker].memory
 
     def lost(self, worker: int, serial: int | None = None) -> None:
         """Unless it has been sent a newer load than this one, which starts another engine."""

@@ -69,7 +69,7 @@ class Driver:
         self._roster = Roster(parts.database, parts.recorder, parts.tally, parts.problems)
         self._jobs = self._roster.jobs
         self._crew = Crew(parts.cluster, self._scheduler, parts.tally, swap=sweep.swap, idle=sweep.idle_release)
-        self._losses = Losses(self._scheduler, self._recovery, self._crew, parts.log, parts.tally.display.notice)
+        self._losses = Losses(self._scheduler, self._recovery, self._crew, parts.log, parts.tally)
         self._ledgers: dict[int, Ledger] = {}
         """Of the jobs that are open."""
         self._hashing: dict[int, float] = {}
@@ -119,6 +119,7 @@ class Driver:
         for number in self._roster.claims.freed():
             self._scheduler.add(number, hashed=True, first=True)
         self._crew.release_idle()
+        self._parts.cluster.demand(self._scheduler.unserved)
         self._time_hashing()
         if not self._scheduler.available or now - self._pardoned > _PARDON_SECONDS:
             self._recovery.pardon()
@@ -166,7 +167,7 @@ class Driver:
                     case plans.Load(worker, job):
                         self._warm_scorer()
                         self._tally.assigned(worker, job)
-                        self._crew.load(worker, self._jobs[job], self._recovery.shrinks[self._jobs[job].kin])
+                        self._crew.load(worker, self._jobs[job], self._recovery.memory_plans[self._jobs[job].kin])
                     case plans.Send(worker, _, units):
                         requests = {unit.key: self._requests(unit.shard)[unit.row] for unit in units}
                         self._parts.cluster.send(messages.Add(worker, requests))

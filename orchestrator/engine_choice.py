@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from typing import Any
 
+from evalsweep.orchestrator import corrections
 from evalsweep.orchestrator.adapters import Adapter
 from evalsweep.orchestrator.checkpoints import Checkpoint
 from evalsweep.orchestrator.probe import Facts
@@ -11,9 +13,12 @@ from evalsweep.orchestrator.serving import Serving
 from evalsweep.orchestrator.spec import CheckpointSpec, is_secret
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.keys import digest
+from evalsweep.workers.config import changes_rope
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.engines.base import Settings
 from evalsweep.workers.errors import Refused
+
+BITSANDBYTES = "bitsandbytes"
 
 _DTYPES = {
     "auto": "auto",
@@ -100,8 +105,7 @@ def choose_engine(
 ) -> EngineChoice:
     engine = engine_class(name)
     engine.check(arguments.own)
-    if adapter and not adapter.is_plain and name == "vllm":
-        raise Refused("its adapter does more than plain LoRA, which is all that vLLM applies.\nUse --engine hf.")
+    _check_format(name, arguments, facts, adapter)
     # Resolved here, because on `auto` vLLM lowers a float32 checkpoint's precision and transformers does not.
     dtype = facts.dtype or "float32" if arguments.dtype == "auto" else arguments.dtype
     window = window_of(arguments, facts)
@@ -119,6 +123,10 @@ def choose_engine(
     identity |= serving.identity if serving else {}
     if facts.add_bos_token is not None:
         identity["add_bos_token"] = facts.add_bos_token
+    lost_rope = name == "vllm" and changes_rope(arguments.own.get("hf_overrides", {})) and not facts.rope_survived
+    cases = {corrections.ROPE_OVERRIDES: lost_rope, corrections.TEKKEN: facts.misread_tekken}
+    if corrected := [case for case, applies in cases.items() if applies]:
+        identity["corrections"] = corrected
     if facts.depends_on_window:
         identity["max_model_len"] = window
     elif arguments.window is None:
@@ -138,3 +146,18 @@ def choose_engine(
         served=serving.served if serving else None,
     )
     return EngineChoice(name, digest(identity), identity, settings, engine.gpus(arguments.own))
+
+
+def _check_format(name: str, arguments: Arguments, facts: Facts, adapter: Adapter | None) -> None:
+    if name == "hf" and facts.needs_vllm:
+        raise Refused(
+            "only vLLM can load this kind of model.\nUse --engine vllm, on a machine that has a device for it."
+        )
+    if name != "vllm":
+        return
+    if adapter and not adapter.is_plain:
+        raise Refused("its adapter does more than plain LoRA, which is all that vLLM applies.\nUse --engine hf.")
+    if BITSANDBYTES in (facts.quantization, arguments.own.get("quantization")):
+        plugins = entry_points(group="vllm.general_plugins")
+        if not any(mark in plugin.value for plugin in plugins for mark in (BITSANDBYTES, "bnb")):
+            raise Refused("vLLM has no bitsandbytes support of its own.\nUse --engine hf, with bitsandbytes installed.")

@@ -33,8 +33,9 @@ def _snapshot(repo: str, revision: str, first: str) -> Path:
     try:
         return File(first, repo, revision).download().parent
     except errors.EntryNotFoundError:
-        with contextlib.suppress(errors.EntryNotFoundError):
-            return File("adapter_config.json", repo, revision).download().parent
+        for other in ("adapter_config.json", "params.json"):
+            with contextlib.suppress(errors.EntryNotFoundError):
+                return File(other, repo, revision).download().parent
         raise
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
-from evalsweep.orchestrator import sharded
+from evalsweep.orchestrator import precision, sharded
 from evalsweep.orchestrator.engine_choice import check_kind, window_of
 from evalsweep.orchestrator.headers import GgufTokenizer, Header
 from evalsweep.orchestrator.jobs import Job
@@ -14,6 +14,7 @@ from evalsweep.orchestrator.preparer import Preparer
 from evalsweep.orchestrator.probe import Facts, TokenizerSource
 from evalsweep.orchestrator.selection import Candidate
 from evalsweep.orchestrator.serving import Servers
+from evalsweep.orchestrator.store import results
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.text import relative
@@ -30,6 +31,7 @@ _UNKNOWN_WINDOW = 1 << 24
 
 class Inspector:
     def __init__(self, database: Database, preparer: Preparer, notice: Callable[[str], None]) -> None:
+        self._database = database
         self._memory = Memory(database)
         self._preparer = preparer
         self._servers = Servers(database, notice)
@@ -60,10 +62,26 @@ class Inspector:
             _take_header(job, header := self._preparer.header(layout))
         if serving:
             _take_server(job, header)
+        elif checkpoint.kind == "folder" and not facts.dtype and arguments.dtype == "auto":
+            job.facts = dataclasses.replace(facts, dtype=self._dtype_of_weights(job))
         window_of(arguments, job.facts)
         if source := layout.borrowed_tokenizer:
             self._notice(relative(f"checkpoints of {checkpoint.model} that have no tokenizer use that of {source}."))
         return job
+
+    def _dtype_of_weights(self, job: Job) -> str | None:
+        dtype, model = (
+            precision.saved_dtype(next(iter(job.layout.weights.values())), self._memory),
+            job.checkpoint.model,
+        )
+        # Version 0.1 ran every such checkpoint at float32. Another dtype would compute them again, on a second curve.
+        if dtype not in (None, "float32") and results.has_float32_of_first_release(self._database, model):
+            self._notice(
+                f"{model} was saved at {dtype}, but stays at float32, which its stored results have.\n"
+                f"Add --engine-arg dtype={dtype} to compute it afresh at that."
+            )
+            return "float32"
+        return dtype
 
 
 def _take_header(job: Job, header: Header) -> None:

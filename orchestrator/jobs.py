@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator.checkpoints import Checkpoint
-from evalsweep.orchestrator.engine_choice import Arguments, EngineChoice, choose_engine
+from evalsweep.orchestrator.engine_choice import BITSANDBYTES, Arguments, EngineChoice, choose_engine
 from evalsweep.orchestrator.layout import Layout, fingerprint
 from evalsweep.orchestrator.limits import Limits
 from evalsweep.orchestrator.prepare import Prepared
@@ -20,6 +20,7 @@ from evalsweep.workers.files import Digest, File, Stamp
 from evalsweep.workers.messages import Hash
 
 _SWAPPABLE = {"engine", "revision", "dtype", "add_bos_token", "max_model_len", "hf_overrides", "attn_implementation"}
+_SWAPPABLE |= {"corrections"}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -87,16 +88,31 @@ class Job:
     @cached_property
     def family(self) -> str | None:
         """Equal for hashed checkpoints that one live engine is known to swap between correctly."""
-        engine, facts, adapter = self.engine, self.facts, self.layout.adapter
+        if not engine_class(self.engine.name).swaps or self.swap_obstacle:
+            return None
+        if self.layout.adapter:
+            return digest([self.kin, [self.digests[name].sha256 for name in self.layout.weights]])
+        return self.kin
+
+    @property
+    def swap_obstacle(self) -> str | None:
+        """Why an engine that can swap weights must be started afresh for this checkpoint."""
+        engine, adapter = self.engine, self.layout.adapter
         if not engine_class(engine.name).swaps:
             return None
         if adapter:
-            base = [self.digests[name].sha256 for name in self.layout.weights]
-            return digest([self.kin, base]) if adapter.is_plain else None
-        unusual = (engine.identity.keys() - _SWAPPABLE) or engine.settings.arguments.get("cpu_offload_gb")
-        if unusual or facts.quantization or facts.has_experts:
-            return None
-        return self.kin if all(name.endswith(".safetensors") for name in self.layout.weights) else None
+            return None if adapter.is_plain else "its adapter does more than plain LoRA"
+        unusual = sorted(engine.identity.keys() - _SWAPPABLE)
+        if unusual := unusual or (["cpu_offload_gb"] if engine.settings.arguments.get("cpu_offload_gb") else []):
+            return f"a swap is not known to be right with {unusual[0]}"
+        if self.facts.quantization:
+            return "a swap is not known to be right for quantised weights"
+        is_safetensors = all(name.endswith(".safetensors") for name in self.layout.weights)
+        return None if is_safetensors else "its weights are not safetensors"
+
+    @property
+    def needs_transformers(self) -> bool:
+        return self.layout.needs_transformers or self.facts.quantization == BITSANDBYTES
 
     def names(self) -> dict[str, Any]:
         """What each of its results is stored under."""

@@ -15,11 +15,14 @@ from evalsweep.orchestrator.checkpoints import Checkpoint, absolute, hub_referen
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.keys import canonical
+from evalsweep.workers.config import MISTRAL_CONFIG
 from evalsweep.workers.files import Digest, File
 from evalsweep.workers.weights import UNFINISHED
 
 CONFIGS = ("config.json", "generation_config.json", "*processor_config.json", "*quant*_config.json")
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_MISTRAL_WEIGHTS = ("consolidated.safetensors",)
 _TEMPLATES = "additional_chat_templates"
 TOKENIZER = (
     *_VOCABULARIES,
@@ -91,11 +94,17 @@ def find_layout(checkpoint: Checkpoint, memory: Memory, *, trust_remote_code: bo
         adapter = adapters.read_adapter(where, own, config)
         where = base = adapters.find_base(checkpoint, config)
         files = _list(base, memory, "config.json")
-    if "config.json" not in files:
+    # Mistral's own format counts only where transformers' is not beside it.
+    is_mistral = MISTRAL_CONFIG in files and bool(_matching(files, ("consolidated*.safetensors",)))
+    if is_mistral and not ("config.json" in files and _matching(files, ("model*.safetensors*", "pytorch_model*"))):
+        configs, code = _matching(files, (MISTRAL_CONFIG, "generation_config.json")), dict[str, File]()
+        weights, index = _weights(files, where, _MISTRAL_WEIGHTS)
+    elif "config.json" in files:
+        configs = _matching(files, CONFIGS)
+        weights, index = _weights(files, where, _WEIGHTS)
+        code = _own_code(files, "config.json") if trust_remote_code else {}
+    else:
         raise InputError(f"{where} is incomplete: config.json is missing.\n{UNFINISHED}")
-    configs = _matching(files, CONFIGS)
-    weights, index = _weights(files, where)
-    code = _own_code(files, "config.json") if trust_remote_code else {}
     for name in configs:
         read_json(configs[name])
 
@@ -186,9 +195,11 @@ def _matching(files: Mapping[str, File], patterns: tuple[str, ...]) -> dict[str,
     return {name: files[name] for pattern in patterns for name in fnmatch.filter(files, pattern)}
 
 
-def _weights(files: Mapping[str, File], where: str) -> tuple[dict[str, File], dict[str, File]]:
-    """The weights and their index, in transformers' order of preference."""
-    for single in ("model.safetensors", "pytorch_model.bin"):
+def _weights(
+    files: Mapping[str, File], where: str, preferred: tuple[str, ...]
+) -> tuple[dict[str, File], dict[str, File]]:
+    """Returns the weights and their index, under the first of the names that the folder has."""
+    for single in preferred:
         if single in files:
             return {single: files[single]}, {}
         if (index := f"{single}.index.json") in files:
@@ -199,7 +210,8 @@ def _weights(files: Mapping[str, File], where: str) -> tuple[dict[str, File], di
             if missing := [name for name in names if name not in files]:
                 raise InputError(f"{where} is incomplete: {missing[0]} is missing.\n{UNFINISHED}")
             return {name: files[name] for name in names}, {index: files[index]}
-    absent = "model.safetensors.index.json" if fnmatch.filter(files, "model-*.safetensors") else "model.safetensors"
+    has_shards = fnmatch.filter(files, preferred[0].replace(".", "-*."))
+    absent = f"{preferred[0]}.index.json" if has_shards else preferred[0]
     raise InputError(f"{where} is incomplete: {absent} is missing.\n{UNFINISHED}")
 
 

@@ -1,9 +1,9 @@
 """What a server cannot be asked. Such a task is refused by name before anything runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Self
 
-from evalsweep.tasks.requests import Request
+from evalsweep.tasks.requests import Request, Sampling
 from evalsweep.workers.encoding import messages_of
 from evalsweep.workers.errors import Refused
 from evalsweep.workers.servers.served import Served
@@ -28,6 +28,11 @@ class Limits:
         counts = has_tokenizer or served.tokenizes
         return cls(served.kind, served.scores, counts, served.takes_ids, served.completes, served.unsupported)
 
+    @property
+    def always_samples(self) -> bool:
+        """Whether the server takes no temperature but 1."""
+        return "temperature" in self.unsupported
+
     def check_counts(self) -> None:
         if not self.counts:
             raise Refused(f"it needs the lengths of texts in tokens, which {self.server} does not give.{_NO_TOKENIZER}")
@@ -46,7 +51,20 @@ class Limits:
                 raise Refused(f"it needs the chat template, which {self.server} does not show.{_NO_TOKENIZER}")
         elif not self.completes and not is_chat:
             raise Refused(f"{self.server} takes only chats.\nAdd --chat.")
-        elif names := sorted(request.sampling.changed().keys() & set(self.unsupported)):
-            raise Refused(f"{self.server} has no {names[0]}.\nSet it to its neutral value with --gen.")
+        elif settings := self._settings_to_change(request.sampling):
+            flag = "--gen " + ",".join(f"{name}={value:g}" for name, value in settings.items())
+            if "temperature" in settings:
+                asked = f"temperature {request.sampling.temperature:g}"
+                raise Refused(f"it asks for {asked}, and {self.server} takes only 1.\nTo sample at 1, add {flag}.")
+            raise Refused(f"{self.server} has no {' or '.join(settings)}.\nTo do without, add {flag}.")
         elif request.truncated and (is_chat or not (self.counts and self.takes_ids)):
             raise Refused(f"its prompt cannot be cut by tokens for {self.server}.\nLeave out --truncate.")
+
+    def _settings_to_change(self, sampling: Sampling) -> dict[str, float]:
+        """The generation settings that the server would reject or ignore, each with the value that it takes."""
+        taken = Sampling(sampling.max_tokens, temperature=1)
+        names = {name for name in self.unsupported if getattr(sampling, name) != getattr(taken, name)}
+        if self.always_samples and not sampling.temperature:
+            # A greedy request leaves out the task's values of these, which sampling would bring back.
+            names |= {"top_p", "top_k", "min_p"}
+        return {field.name: getattr(taken, field.name) for field in fields(Sampling) if field.name in names}

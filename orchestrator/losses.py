@@ -1,6 +1,5 @@
 """Deals with a lost engine: applies the recovery's verdict, and puts it into words."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from evalsweep.orchestrator.crew import Crew
 from evalsweep.orchestrator.jobs import Job
 from evalsweep.orchestrator.recovery import Recovery, Verdict
 from evalsweep.orchestrator.scheduler import Scheduler
+from evalsweep.orchestrator.tally import Tally
 from evalsweep.tasks.requests import Failure
 from evalsweep.workers.messages import Lost
 
@@ -26,7 +26,10 @@ class Losses:
     recovery: Recovery
     crew: Crew
     log: Path
-    notice: Callable[[str], None]
+    tally: Tally
+
+    def notice(self, text: str) -> None:
+        self.tally.display.notice(text)
 
     def handle(self, number: int, job: Job, event: Lost) -> Damage:
         worker, label = event.worker, job.checkpoint.label
@@ -45,7 +48,8 @@ class Losses:
         elif event.during == "swap":
             self.scheduler.lost(worker)
             self.notice(f"{label} could not be swapped in ({cause}); starting a new engine.")
-        elif event.cause == "memory" and self._shrink(job, worker):
+            self.tally.fell_back("weight_swap", label, cause)
+        elif event.cause == "memory" and self._replan(job, event):
             self.scheduler.lost(worker)
         else:
             return self._crashed(number, job, event, cause)
@@ -87,7 +91,7 @@ class Losses:
             return self._refused(number, job, event, cause)
         # One worker without memory may only have lost its GPU to another program.
         doubted = self.scheduler.available < 2 or self.recovery.failed_on[number]
-        if event.cause == "memory" and doubted and not self.scheduler.is_served(number) and self._shrink(job, worker):
+        if event.cause == "memory" and doubted and not self.scheduler.is_served(number) and self._replan(job, event):
             self.recovery.failed(number)
             return Damage()
         verdict = self.recovery.could_not_take(number, worker, event.node)
@@ -96,6 +100,8 @@ class Losses:
                 "memory": "Raise tensor_parallel_size, or lower max_model_len. ",
                 "hang": "Raise --load-timeout. ",
             }
+            if event.shortage == "taken":
+                remedies["memory"] = "End what else runs on the GPU, or lower gpu_memory_utilization. "
             remedy = f"{remedies.get(event.cause, '')}The log {self.log} has the details."
             return Damage(fatal=f"it could not be loaded ({cause}).\n{remedy}", of_input=event.cause != "hang")
         if event.cause != "hang":
@@ -103,11 +109,16 @@ class Losses:
             self.notice(f"worker {worker} could not load {label} ({cause}); {then}.")
         return Damage()
 
-    def _shrink(self, job: Job, worker: int) -> bool:
-        if shrunk := self.recovery.shrink(job.kin, self.crew.shrink_of(worker)):
-            share = f"1/{2 ** self.recovery.shrinks[job.kin]}"
-            self.notice(f"worker {worker} ran out of memory on {job.checkpoint.label}; trying {share} of the batch.")
-        return shrunk
+    def _replan(self, job: Job, event: Lost) -> bool:
+        if retries := self.recovery.lacked_memory(job.kin, self.crew.memory_plan_of(event.worker), event.shortage):
+            batch = f"1/{2 ** self.recovery.memory_plans[job.kin].shrink} of the batch"
+            trial = {
+                "work": batch,
+                "cache": f"{batch}, to leave room for vLLM's cache",
+                "taken": "a smaller share of its GPU, which is partly taken",
+            }[event.shortage]
+            self.notice(f"worker {event.worker} ran out of memory on {job.checkpoint.label}; trying {trial}.")
+        return retries
 
 
 def _cause(message: str) -> str:

@@ -57,6 +57,8 @@ class Outcome:
     """Where the time went. Hashing, loading, computing and waiting are summed over workers."""
     worker_hours: float | None = None
     """For a dry run: an estimate from earlier runs of the same models and engine keys, if there are any."""
+    fallbacks: list[dict[str, str]] = field(default_factory=list)
+    """Each shortcut that applied but was not used, with its `shortcut`, `checkpoint` and `reason`."""
 
     def as_json(self) -> dict[str, Any]:
         counts = {name: asdict(getattr(self, name)) for name in ("requests", "engines", "tokens")}

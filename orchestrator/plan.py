@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
+from evalsweep.orchestrator import corrections, precision
 from evalsweep.orchestrator.cluster import Cluster
 from evalsweep.orchestrator.engine_choice import engine_name, window_of
 from evalsweep.orchestrator.inspection import Inspector
@@ -15,10 +16,12 @@ from evalsweep.orchestrator.preparer import Preparer
 from evalsweep.orchestrator.selection import Candidate, Selection
 from evalsweep.orchestrator.serving import Ambiguous
 from evalsweep.orchestrator.spec import TaskSpec, task_options
+from evalsweep.orchestrator.store import results
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.tasks.definitions import Group, Task
 from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.keys import digest
 from evalsweep.workers import devices
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.errors import Refused
@@ -66,12 +69,34 @@ class Planner:
         if jobs := self._choose_engines([job for job in turns if job.items], problems):
             counts = [engine_class(job.engine.name).workers(job.arguments.own) or 0 for job in jobs]
             self._cluster.plan_workers(self._gpus_each(jobs), max(counts) if all(counts) else None)
+        self._warn(jobs)
         # Models take turns, but only with those that can share a live engine.
         kins = {kin: place for place, kin in enumerate(dict.fromkeys(job.kin for job in jobs))}
         return sorted(jobs, key=lambda job: (kins[job.kin], turns[job]))
 
     def is_complete(self, job: Job) -> bool:
         return job.hashed and Ledger(self._database, job, self._since).complete
+
+    def _warn(self, jobs: Sequence[Job]) -> None:
+        # A cluster is asked only where there is work for it, so that a rerun starts nothing.
+        float32 = [job for job in jobs if precision.is_float32_by_default(job)]
+        if self._cluster.address is None:
+            on_gpus = bool(float32 and devices.gpu_names())
+        else:
+            on_gpus = not all(map(self.is_complete, float32)) and any(
+                node.gpus for node in self._cluster.survey().nodes
+            )
+        for job in float32 if on_gpus else ():
+            if not self.is_complete(job):
+                self._notice(precision.float32_notice(job))
+        for job in jobs:
+            identity, model = dict(job.engine.identity), job.checkpoint.model
+            cases = identity.pop("corrections", [])
+            if cases and results.has_engine(self._database, model, digest(identity)) and not self.is_complete(job):
+                self._notice(
+                    f"evalsweep 0.1 {corrections.EXPLANATIONS[cases[0]]}, so {model} is computed again.\n"
+                    f"Do not rely on its earlier scores, which have the engine key {digest(identity)[:6]}."
+                )
 
     def _choose_engines(self, jobs: list[Job], problems: Problems) -> list[Job]:
         if self._cluster.address is None:
@@ -155,7 +180,7 @@ def _with_engines(jobs: Sequence[Job], can_run_vllm: Callable[[], bool], problem
     """Returns the jobs whose engine takes their arguments."""
     chosen = []
     for job in jobs:
-        name = engine_name(job.checkpoint, job.layout.needs_transformers, can_run_vllm)
+        name = engine_name(job.checkpoint, job.needs_transformers, can_run_vllm)
         longest = max(item.prepared.longest for item in job.items if item.prepared)
         try:
             job.choose_engine(name, longest)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from evalsweep.orchestrator import parquet, shards
+from evalsweep.orchestrator.corrections import TEKKEN
 from evalsweep.orchestrator.engine_choice import Arguments
 from evalsweep.orchestrator.headers import Header, ReadGguf, ReadIrpa
 from evalsweep.orchestrator.layout import Layout
@@ -79,7 +80,7 @@ class Preparer:
                 self._facts[key] = self._run(Probe(source, arguments.add_bos_token, overrides), "it could not be read")
                 self._memory.remember(key, dataclasses.asdict(self._facts[key]))
         facts = self._facts[key]
-        shared = digest([tokenizer, facts.model_type])
+        shared = digest([tokenizer, facts.model_type, *([TEKKEN] if facts.misread_tekken else [])])
         return facts, TokenizerSource(layout.small, shared, arguments.trust_remote_code, facts.add_bos_token)
 
     def header(self, layout: Layout) -> Header:

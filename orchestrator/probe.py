@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from evalsweep.orchestrator import corrections
 from evalsweep.orchestrator.task_process import forked
 from evalsweep.tasks.errors import InputError, summarise
 from evalsweep.workers import files, positions
-from evalsweep.workers.config import load_config
+from evalsweep.workers.config import MISTRAL_CONFIG, changes_rope, load_config, needs_vllm
+from evalsweep.workers.devices import vllm_build
 from evalsweep.workers.encoding import Encoder, load_tokenizer
 from evalsweep.workers.files import File
 
@@ -36,6 +38,11 @@ class Facts:
     prefix: str
     """What some checkpoints leave off the front of parameter names."""
     has_experts: bool = False
+    needs_vllm: bool = False
+    """Whether only vLLM can read its config."""
+    misread_tekken: bool = False
+    rope_survived: bool = False
+    """These two say whether version 0.1 scored it rightly. See `corrections`."""
 
     @classmethod
     def blank(cls, add_bos_token: bool | None) -> "Facts":
@@ -107,15 +114,21 @@ class Probe:
         from transformers import PretrainedConfig
 
         trusted = self.tokenizer.trust_remote_code
-        if "config.json" not in self.tokenizer.files:  # A tokenizer for a single file, or for a server.
-            return PretrainedConfig()
+        if not self.tokenizer.files.keys() & {"config.json", MISTRAL_CONFIG}:
+            return PretrainedConfig()  # It is a tokenizer for a single file, or for a server.
         try:
             return load_config(folder, self.overrides, trust_remote_code=trusted, strict=False)
         except Exception as error:
-            if not trusted and "auto_map" in json.loads((folder / "config.json").read_bytes()):
+            name = "config.json" if "config.json" in self.tokenizer.files else MISTRAL_CONFIG
+            if not trusted and "auto_map" in json.loads((folder / name).read_bytes()):
                 raise InputError("it needs its own Python code.\nIf you trust it, pass --trust-remote-code.") from error
+            if not vllm_build() and needs_vllm(folder, trust_remote_code=trusted):
+                raise InputError(
+                    f"transformers does not know the kind of model in its {name}.\n"
+                    "Install evalsweep's `vllm` extra here, since vLLM knows more kinds, or upgrade transformers."
+                ) from error
             raise InputError(
-                f"its config.json cannot be used ({summarise(error)}).\nCorrect it, or upgrade transformers."
+                f"its {name} cannot be used ({summarise(error)}).\nCorrect it, or upgrade transformers."
             ) from error
 
     def _facts(self, folder: Path, config: Any, encoder: Encoder) -> Facts:
@@ -140,7 +153,12 @@ class Probe:
         stated = tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else _DEFAULT_WINDOW
         dtype = settings.get("dtype") or getattr(text, "dtype", None)
         quantization = (settings.get("quantization_config") or {}).get("quant_method")
-        tensors, prefix = (None, "") if settings.get("quantization_config") else self._tensors(config)
+        trusted = self.tokenizer.trust_remote_code
+        only_vllm = needs_vllm(folder, trust_remote_code=trusted)
+        tensors, prefix = (None, "") if settings.get("quantization_config") or only_vllm else self._tensors(config)
+        rope_survived = changes_rope(self.overrides) and corrections.rope_survived(
+            load_config(folder, {}, trust_remote_code=trusted, strict=False), self.overrides, config
+        )
         return Facts(
             model_type=config.model_type,
             dtype=str(dtype).removeprefix("torch.") if dtype else None,
@@ -154,6 +172,9 @@ class Probe:
             tensors=tensors,
             prefix=prefix,
             has_experts=any(value and ("expert" in name or "moe" in name) for name, value in text.to_dict().items()),
+            needs_vllm=only_vllm,
+            misread_tekken=corrections.misread_tekken(self.tokenizer.files, config.model_type),
+            rope_survived=rope_survived,
         )
 
     def _tensors(self, config: Any) -> tuple[dict[str, int] | None, str]:

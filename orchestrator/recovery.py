@@ -2,11 +2,13 @@
 
 from collections import Counter, defaultdict
 from enum import Enum, auto
+from typing import NamedTuple
 
 from evalsweep.orchestrator.scheduler import Scheduler, Unit
+from evalsweep.workers.errors import Shortage
 
 LOAD_ATTEMPTS = 3
-MOST_SHRINKS = 4
+MEMORY_RETRIES = 4
 _WORKER_CRASHES = 3
 _CRASHES_UNANSWERED, _CRASHES_ANSWERED = 5, 12
 """In a row, before a job is given up. One that has had responses is likelier to have only a few bad requests."""
@@ -17,6 +19,25 @@ class Verdict(Enum):
     bench = auto()
     """Others take the job, and the worker takes no more until it is pardoned."""
     give_up = auto()
+
+
+class MemoryPlan(NamedTuple):
+    """How an engine differs from the usual one, after running out of memory. `Settings` explains the fields."""
+
+    shrink: int = 0
+    headroom: int = 0
+    retries: int = 0
+
+    def after(self, shortage: Shortage) -> "MemoryPlan":
+        shrink, headroom = {
+            # vLLM gives its cache all that a smaller batch frees, which alone would leave no more to spare.
+            "work": (1, 1),
+            # The cache gets what the batch leaves of vLLM's share.
+            "cache": (1, -1),
+            # The batch has no part in this.
+            "taken": (0, 4),
+        }[shortage]
+        return MemoryPlan(self.shrink + shrink, self.headroom + headroom, self.retries + 1)
 
 
 class Recovery:
@@ -32,8 +53,8 @@ class Recovery:
         self._answered: set[int] = set()
         self._benched: dict[int, list[int]] = defaultdict(list)
         """By the job that they failed on."""
-        self.shrinks: Counter[str] = Counter()
-        """How often the batch has been halved, for each kin of checkpoints."""
+        self.memory_plans: dict[str, MemoryPlan] = defaultdict(MemoryPlan)
+        """There is one for each kin of checkpoints."""
 
     def loaded(self, job: int) -> None:
         del self._attempts[job]
@@ -42,11 +63,11 @@ class Recovery:
         self._answered.add(job)
         del self.crashes[job], self._worker_crashes[worker]
 
-    def shrink(self, kin: str, tried: int) -> bool:
-        """Returns whether there is a smaller batch than the one tried. Workers that fail together halve it once."""
-        if tried < MOST_SHRINKS:
-            self.shrinks[kin] = max(self.shrinks[kin], tried + 1)
-        return tried < MOST_SHRINKS
+    def lacked_memory(self, kin: str, tried: MemoryPlan, shortage: Shortage) -> bool:
+        """Returns whether there is another plan to try. Workers that fail together change it once."""
+        if tried.retries < MEMORY_RETRIES and tried == self.memory_plans[kin]:
+            self.memory_plans[kin] = tried.after(shortage)
+        return tried.retries < MEMORY_RETRIES
 
     def crashed(self, job: int, worker: int) -> tuple[Verdict, list[Unit]]:
         """For an engine that died or hung at work. Also returns the request that is given up, if any."""

@@ -108,6 +108,11 @@ class Scheduler:
     def available(self) -> int:
         return sum(worker.usable for worker in self._workers)
 
+    @property
+    def unserved(self) -> int:
+        """How many jobs wait for a worker to become free."""
+        return len(self._waiting) + sum(worker.next is not None and worker.job is not None for worker in self._workers)
+
     def add(self, job: int, *, hashed: bool, first: bool = False) -> None:
         self._waiting.appendleft(job) if first else self._waiting.append(job)
         if hashed:

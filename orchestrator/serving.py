@@ -63,8 +63,9 @@ class Servers:
         """A trace varies in its last digits, so the key takes the first that was seen of those like it."""
         assert served.trace
         if not served.trace.is_steady:
+            fault = "gives no greedy answers" if served.always_samples else "varies its greedy answers"
             self._notice(
-                f"the server of {checkpoint.label} varies its greedy answers, so only its names tell it from another.\n"
+                f"the server of {checkpoint.label} {fault}, so only its names tell it from another.\n"
                 "Name each set-up with --engine-arg label=NAME."
             )
         memory, key = Memory(self._database), ["server traces", rest]

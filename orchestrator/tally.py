@@ -11,6 +11,7 @@ from evalsweep.orchestrator.outcome import Outcome
 from evalsweep.orchestrator.store import runs
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.workers import messages
+from evalsweep.workers.engines.base import Shortcut
 
 _RATE_SECONDS = 30
 _FIRST_RATE_SECONDS = 2
@@ -102,6 +103,13 @@ class Tally:
         self._outcome.seconds["loading"] += event.seconds
         self.jobs[job].state = "running"
         self.jobs[job].note()
+        for shortcut, reason in event.fallbacks.items():
+            self.fell_back(shortcut, self.jobs[job].label, reason)
+
+    def fell_back(self, shortcut: Shortcut, checkpoint: str, reason: str) -> None:
+        fallback = {"shortcut": shortcut, "checkpoint": checkpoint, "reason": reason}
+        if fallback not in self._outcome.fallbacks:
+            self._outcome.fallbacks.append(fallback)
 
     def received(self, job: int, output: messages.Output, tokens_left: int) -> None:
         progress, requests = self.jobs[job], self._outcome.requests

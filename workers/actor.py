@@ -20,9 +20,10 @@ from evalsweep.workers import devices, files
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.engines.base import Engine
 from evalsweep.workers.environment import collect_garbage_rarely
-from evalsweep.workers.errors import Refused, explain, is_out_of_memory
+from evalsweep.workers.errors import Refused, explain, shortage
 from evalsweep.workers.guard import guard
 from evalsweep.workers.hashing import hash_checkpoint
+from evalsweep.workers.links import links_folder
 from evalsweep.workers.messages import (
     Add,
     Command,
@@ -178,8 +179,8 @@ class Worker:
             lost = Lost(self._number, self._outbox.serial, explain(error), self._during)
             if isinstance(error, Refused):
                 lost = dataclasses.replace(lost, cause="refused")
-            elif is_out_of_memory(error):
-                lost = dataclasses.replace(lost, cause="memory")
+            elif lacking := shortage(error):
+                lost = dataclasses.replace(lost, cause="memory", shortage=lacking)
             self._outbox.report(lost)
 
     def _load(self, command: Load) -> None:
@@ -189,8 +190,10 @@ class Worker:
         # An engine that still held another job's requests would answer them with the new weights.
         assert not (swapping and self._outbox.unfinished)
         self._outbox.begin(command.serial)
-        self._remove_links() if swapping else self._unload()
-        self._folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        if not swapping:
+            self._unload()
+        # The links of the checkpoint before stay until the swap is over, since its proof may read them.
+        before, self._folder = self._folder, links_folder(self._scratch, command.digests)
         try:
             files.link(command.files, self._folder)
             if self._engine:
@@ -198,12 +201,16 @@ class Worker:
             else:
                 self._engine = engine_class(command.engine)(self._folder, command.settings, self._outbox)
         finally:
+            if before:
+                shutil.rmtree(before, ignore_errors=True)
             # Also after a failure, which a file that changed explains better than the loader does.
             files.check_unchanged(command.files, command.digests)
         self._during = "work"
         seconds = time.monotonic() - started
         engine = self._engine
-        self._outbox.report(Loaded(self._number, command.serial, seconds, engine.capacity, swapping, engine.versions))
+        self._outbox.report(
+            Loaded(self._number, command.serial, seconds, engine.capacity, swapping, engine.versions, engine.fallbacks)
+        )
 
     def _unload(self) -> None:
         if engine := self._engine:

@@ -9,53 +9,66 @@ _LEAD_IN = 8
 
 
 class Text:
-    """One answer as it grows, piece by piece."""
+    """One answer as it grows, piece by piece. Each piece is searched once, so the cost is linear in the answer."""
 
     def __init__(self, sampling: Sampling, end: str) -> None:
         """`end` is the text of the token that ends it."""
         self._sampling = sampling
         self._end = end
-        self._longest_stop = max(map(len, (*sampling.stop, end)))
+        self._longest_mark = max(map(len, (*sampling.stop, end, sampling.think_end)))
         self._answer_at = None if sampling.think_end else 0
         """Where the text begins that stop strings apply to."""
-        self._text = ""
+        self._pieces: list[str] = []
+        self._length = 0
+        self._tail = ""
+        """The last characters, in which a mark may have begun."""
+        self._opening = ""
+        """The first characters that are not blank, which show whether the model reasons."""
+        self._has_reasoned = False
         self.is_ended = False
         self.token_seconds: float | None = None
         """For one that came whole, as its server timed it."""
 
     def write(self, piece: str) -> None:
-        start = max(0, len(self._text) - self._longest_stop)
-        self._text += piece
-        self.is_ended = bool(self._end) and self._text.find(self._end, start) >= 0
+        self._pieces.append(piece)
+        self._length += len(piece)
+        recent = self._tail + piece
+        self._tail = recent[max(0, len(recent) - self._longest_mark) :]
+        self.is_ended = bool(self._end) and self._end in recent
         if self._answer_at is None:
-            self._answer_at, start = self._find_answer(), 0
+            self._answer_at = self._find_answer(piece, recent)
+            if self._answer_at == 0:
+                recent = "".join(self._pieces)
         if self._answer_at is not None:
-            self.is_ended |= any(self._text.find(own, max(start, self._answer_at)) >= 0 for own in self._sampling.stop)
+            answer = recent[max(0, len(recent) - (self._length - self._answer_at)) :]
+            self.is_ended |= any(stop in answer for stop in self._sampling.stop)
 
     @property
     def settled(self) -> str:
         """Without what may yet turn out to begin a stop string."""
         text, marks = self.text, (*self._sampling.stop, self._end)
-        starts = range(max(0, len(text) - self._longest_stop), len(text))
+        starts = range(max(0, len(text) - self._longest_mark), len(text))
         return text[: next((at for at in starts if any(own.startswith(text[at:]) for own in marks)), len(text))]
 
     @property
     def text(self) -> str:
-        start = len(self._text) if self._answer_at is None else self._answer_at
-        answer = self._text[start:]
+        whole = "".join(self._pieces)
+        start = len(whole) if self._answer_at is None else self._answer_at
+        answer = whole[start:]
         for stop in self._sampling.stop:
             answer = answer.partition(stop)[0]
-        text = self._text[:start] + answer
+        text = whole[:start] + answer
         return text.partition(self._end)[0] if self._end else text
 
-    def _find_answer(self) -> int | None:
+    def _find_answer(self, piece: str, recent: str) -> int | None:
         """It begins after the blank lines that follow the reasoning, which many tasks would stop at."""
-        if self._sampling.is_reasoning(self._text):
-            return None
-        _, reasoned, after = self._text.partition(self._sampling.think_end)
-        if not reasoned:
-            return 0
-        return len(self._text) - len(after.lstrip()) if after.strip() else None
+        think_start, think_end = self._sampling.think_start, self._sampling.think_end
+        if not self._has_reasoned:
+            if think_end not in recent:
+                self._opening = (self._opening + piece).lstrip()[: len(think_start)]
+                return None if think_start.startswith(self._opening) else 0
+            self._has_reasoned, piece = True, recent.partition(think_end)[2]
+        return self._length - len(answer) if (answer := piece.lstrip()) else None
 
 
 class Answer(Text):

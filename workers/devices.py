@@ -1,4 +1,4 @@
-"""What this machine has, found without importing torch."""
+"""What this machine has, found without importing torch unless the question is about torch."""
 
 import contextlib
 import functools
@@ -61,6 +61,21 @@ def gpu_names() -> list[str]:
         return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         return []
+
+
+def unusable_gpu() -> str | None:
+    """If this process has a GPU that torch cannot use, returns the cause, and on its next line the remedy."""
+    import torch
+
+    # Ray and Slurm name a process's GPUs in this variable, also where nvidia-smi is missing or fails.
+    assigned = os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1")
+    if not (assigned or gpu_names()) or torch.cuda.is_available():
+        return None
+    cause = f"torch {torch.__version__} cannot use the GPU"
+    if not torch.version.cuda and not torch.version.hip:
+        return f"{cause}, since it is a build for CPUs.\nInstall a build of torch for your GPU."
+    needed = f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}"
+    return f"{cause}: it needs a driver for {needed}.\nUpdate the driver, or install a build of torch that suits it."
 
 
 def can_run_vllm() -> bool:

@@ -18,6 +18,7 @@ def head_environment(scratch: Path) -> dict[str, str]:
         **NO_TELEMETRY,
         **LOOPBACK,
         "HOME": str(scratch),
+        "RAY_TMPDIR": str(scratch),
         "PYTHONUSERBASE": site.getuserbase(),
         # Keeps other users of this machine out. Ray would otherwise keep its token in the home folder.
         "RAY_AUTH_MODE": "token",

@@ -3,11 +3,12 @@
 import dataclasses
 import datetime
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalsweep.tasks.requests import Request
+from evalsweep.workers import prefixes
 from evalsweep.workers.errors import Refused
 
 TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
@@ -24,8 +25,19 @@ class Span(NamedTuple):
 def load_tokenizer(folder: Path, *, trust_remote_code: bool, add_bos_token: bool | None = None) -> Any:
     from transformers import AutoTokenizer
 
+    if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
+        from transformers.integrations.mistral import convert_tekken_tokenizer
+
+        # `AutoTokenizer` would read this file without its BOS and EOS. Mistral's models always begin with BOS.
+        tokenizer = convert_tekken_tokenizer(str(folder / "tekken.json"))
+        tokenizer.add_bos_token = add_bos_token is not False
+        return tokenizer
     policy = {} if add_bos_token is None else {"add_bos_token": add_bos_token}
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True, **policy)
+    # Beside a tekken.json, transformers would otherwise take Mistral's own tokenizer wherever vLLM has brought that
+    # along. It has no chat template, and reads special tokens as plain text.
+    return AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=trust_remote_code, local_files_only=True, mistral_format=False, **policy
+    )
 
 
 def as_messages(messages: list[dict[str, str]], think: bool | None = None) -> str:
@@ -44,13 +56,18 @@ def _switch(think: bool | None) -> dict[str, bool]:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, add_bos_token: bool | None = None, *, server_renders: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Any, add_bos_token: bool | None = None, *, server_renders: bool = False, splices: bool = True
+    ) -> None:
+        """With `splices`, a prefix that texts share is tokenised once. That is exact only for byte-pair encoding."""
         self.tokenizer = tokenizer
         self.server_renders = server_renders
         self._special = add_bos_token is not False
         bos = tokenizer.bos_token_id
         self._prefix: int | None = tokenizer.eos_token_id if bos is None else bos
         self._prefix_text = None if self._prefix is None else tokenizer.decode(self._prefix)
+        model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+        self._splices = splices and type(model).__name__ == "BPE"
 
     def chat(
         self, messages: list[dict[str, str]], add_generation_prompt: bool = True, think: bool | None = None
@@ -80,20 +97,47 @@ class Encoder:
 
     def encode(self, texts: Iterable[str]) -> dict[str, list[int]]:
         """Each distinct text's tokens. One that already starts with BOS, as chat templates do, gets no second."""
-        groups: dict[bool, list[str]] = {True: [], False: []}
-        for text in dict.fromkeys(texts):
-            has_bos = bool(self._prefix_text and text.startswith(self._prefix_text))
-            groups[self._special and not has_bos].append(text)
-        found: dict[str, list[int]] = {}
-        for special, group in groups.items():
-            if group:
-                found |= zip(group, self._tokens(group, special), strict=True)
-        return found
+        distinct = list(dict.fromkeys(texts))
+        found = self._encode_pieces((text, self._takes_special(text)) for text in distinct)
+        return {text: found[text, self._takes_special(text)] for text in distinct}
 
     def spans(self, requests: Sequence[Request]) -> list[list[Span]]:
         """What the model is run on for each request: one span, or one per window of a long document."""
-        tokens = self.encode(text for request in requests for text in _texts(request))
+        blocks = prefixes.shared_prefixes({_context(request) for request in requests})
+        tokens = self.encode(blocks.values())
+        tokens |= self._encode_after(blocks, tokens)
+        choices = [request for request in requests if request.kind == "loglikelihood"]
+        tokens |= self._encode_after(
+            {choice.prompt + choice.continuation: _context(choice) for choice in choices}, tokens
+        )
         return [self._spans(request, tokens) for request in requests]
+
+    def _encode_after(self, prefix_of: Mapping[str, str], known: Mapping[str, list[int]]) -> dict[str, list[int]]:
+        """Encodes texts that each begin with a known prefix, without tokenising all of that again."""
+        new = {text: prefix for text, prefix in prefix_of.items() if text not in known}
+        tails = {}
+        for text, prefix in new.items():
+            if self._splices and len(prefix) >= prefixes.SHORTEST_PREFIX:
+                start, special = len(prefix) - prefixes.TAIL_CHARACTERS, self._takes_special(text)
+                tails[text] = (prefix[start:], special), (text[start:], special)
+        pieces = self._encode_pieces(piece for pair in tails.values() for piece in pair)
+        found = {}
+        for text, (tail, longer_tail) in tails.items():
+            if spliced := prefixes.splice(known[new[text]], pieces[tail], pieces[longer_tail]):
+                found[text] = spliced
+        return found | self.encode(text for text in new if text not in found)
+
+    def _takes_special(self, text: str) -> bool:
+        return self._special and not (self._prefix_text and text.startswith(self._prefix_text))
+
+    def _encode_pieces(self, pieces: Iterable[tuple[str, bool]]) -> dict[tuple[str, bool], list[int]]:
+        """Takes pairs of a text and whether it gets the tokenizer's special tokens."""
+        distinct = dict.fromkeys(pieces)
+        found: dict[tuple[str, bool], list[int]] = {}
+        for special in (True, False):
+            if group := [piece for piece in distinct if piece[1] == special]:
+                found |= zip(group, self._tokens([text for text, _ in group], special), strict=True)
+        return found
 
     def _tokens(self, texts: list[str], special: bool) -> list[list[int]]:
         found = self.tokenizer(texts, add_special_tokens=special, return_attention_mask=False, verbose=False)
@@ -115,7 +159,7 @@ class Encoder:
             size = window - 2 if window else len(whole)
             ends = [(start, min(start + size, len(whole))) for start in range(1, len(whole), size)]
             return [Span(whole[max(0, end - size - 1) : end], end - start) for start, end in ends]
-        if context := request.prompt.rstrip():
+        if context := _context(request):
             before = tokens[context] or self._prefixed([])
             after = tokens[request.prompt + request.continuation][len(tokens[context]) :]
         else:
@@ -125,11 +169,9 @@ class Encoder:
         return [Span(whole[1 - window :] if window else whole, len(after))]
 
 
-def _texts(request: Request) -> list[str]:
-    if request.kind != "loglikelihood":
-        return [request.prompt]
+def _context(request: Request) -> str:
     # Trailing spaces count as the start of the continuation, as they do for lm-eval.
-    return [request.prompt.rstrip(), request.prompt + request.continuation]
+    return request.prompt.rstrip() if request.kind == "loglikelihood" else request.prompt
 
 
 def fit(request: Request, spans: Sequence[Span], window: int, *, truncate: bool) -> Request:

@@ -1,19 +1,31 @@
 """The error that workers and engines raise about a checkpoint or a setting."""
 
 import re
+from typing import Literal
 
-_NO_MEMORY = re.compile(r"OutOfMemoryError|out of memory|can(no|')t allocate memory|no available memory", re.IGNORECASE)
+Shortage = Literal["work", "cache", "taken"]
+"""What lacked memory: the computing itself, vLLM's cache at its start, or a start on a GPU that is partly taken."""
+
+_SHORTAGES: dict[Shortage, str] = {
+    "cache": r"no available memory for the cache|larger than the available KV cache|no memory for the KV cache",
+    "taken": r"Free memory on device .* on startup is less than",
+    "work": r"MemoryError|out of memory|can(no|')t allocate memory|no available memory",
+}
 
 
 class Refused(Exception):
     """A checkpoint or a setting cannot be used. The message names the cause, and on its next line the remedy."""
 
 
+def shortage(error: BaseException) -> Shortage | None:
+    """Goes by the text, since torch raises a plain `RuntimeError` on a CPU, and vLLM wraps its workers' errors."""
+    text = f"{type(error).__name__}: {error}"
+    found = next((kind for kind, signs in _SHORTAGES.items() if re.search(signs, text, re.IGNORECASE)), None)
+    return found or (shortage(error.__cause__) if error.__cause__ else None)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    """By its text too, since torch raises a plain `RuntimeError` on a CPU, and vLLM wraps its workers' errors."""
-    if isinstance(error, MemoryError) or _NO_MEMORY.search(f"{type(error).__name__}: {error}"):
-        return True
-    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
+    return shortage(error) is not None
 
 
 def explain(error: BaseException) -> str:

@@ -16,6 +16,8 @@ Stamp = tuple[int, int, int]
 
 _SETTLE_NS = 2_000_000_000
 _READERS = 4
+_LARGEST_GIT_FILE = 10 << 20
+"""The hub keeps every larger file outside git, under the SHA-256 of its content."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,13 +73,29 @@ def stamp(path: Path) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def _hub_blob_name(path: Path) -> str | None:
+    """The 64-digit name under which a repository in the hub's cache holds this file, if one does.
+
+    Links are followed one at a time. For a file stored through Xet, the repository's `blobs/<SHA-256>` is itself a
+    link, to the cache's `blobs/<xx>/<Xet hash>`, whose name looks the same but is another kind of hash.
+    """
+    while True:
+        folder = path.parent.resolve()
+        in_repository = folder.name == "blobs" and folder.parent.name.startswith("models--")
+        if in_repository and re.fullmatch("[0-9a-f]{64}", path.name):
+            return path.name
+        if not path.is_symlink():
+            return None
+        path = folder / path.readlink()
+
+
 def digest_file(file: File, cancelled: threading.Event | None = None, *, again: bool = False) -> Digest:
     path = file.locate()
     try:
         before, started = stamp(path), time.time_ns()
-        blob = path.resolve()
-        if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
-            return Digest(blob.name, before)
+        # In a repository that uses SHA-256 for git, a small file's name covers git's header as well as its content.
+        if before[0] > _LARGEST_GIT_FILE and (name := _hub_blob_name(path)):
+            return Digest(name, before)
         content = hashlib.sha256()
         with path.open("rb", buffering=0) as stream:
             while chunk := stream.read(1 << 22):

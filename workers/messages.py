@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from evalsweep.tasks.requests import Failure, Request, Response
-from evalsweep.workers.engines.base import Settings
+from evalsweep.workers.engines.base import Settings, Shortcut
+from evalsweep.workers.errors import Shortage
 from evalsweep.workers.files import Digest, File
 from evalsweep.workers.placement import Node
 
@@ -160,6 +161,7 @@ class Loaded:
     capacity: int
     swapped: bool
     versions: Mapping[str, str]
+    fallbacks: Mapping[Shortcut, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +188,8 @@ class Lost:
     cause: Literal["refused", "memory", "hang", "crash", "node", "bystander"] = "crash"
     """`refused` is the fault of the checkpoint or its settings. `node` and `bystander` are known not to be."""
     node: str | None = None
+    shortage: Shortage = "work"
+    """What lacked memory, if that is the cause."""
 
 
 Event = Surveyed | Arranged | PoolFailed | Notice | Started | Unplaced | FileHashed | Hashed | Loaded | Output | Lost

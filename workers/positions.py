@@ -29,6 +29,10 @@ def depends_on_window(config: Mapping[str, Any]) -> bool:
     return any(_kind(scaling) in ("dynamic", "longrope", "su") for scaling in _scalings(config))
 
 
+def uses_yarn(config: Mapping[str, Any]) -> bool:
+    return any(_kind(scaling) == "yarn" for scaling in _scalings(config))
+
+
 def own_window(config: Mapping[str, Any]) -> int | None:
     config = _text_config(config)
     return next((int(config[name]) for name in _LENGTHS if config.get(name)), None)

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def tensor_sizes(paths: Iterable[Path]) -> dict[str, int] | None:
     for path in paths:
         try:
             if path.suffix == ".safetensors":
-                sizes |= _read_header(path)
+                sizes |= {name: size for name, (_, size) in _read_header(path).items()}
             else:
                 readable = False
                 _check_pickle(path)
@@ -29,13 +30,22 @@ def tensor_sizes(paths: Iterable[Path]) -> dict[str, int] | None:
     return sizes if readable else None
 
 
+def values_by_dtype(path: Path) -> dict[str, int]:
+    """Counts the values of a safetensors file under the format's own names for dtypes, such as BF16."""
+    counts: Counter[str] = Counter()
+    for dtype, size in _read_header(path).values():
+        counts[dtype] += size
+    return dict(counts)
+
+
 def check_not_pointer(path: Path) -> None:
     with path.open("rb") as stream:
         if stream.read(8) == b"version ":
             raise Refused(f"{path} is a Git LFS pointer, not weights.\nRun `git lfs pull`.")
 
 
-def _read_header(path: Path) -> dict[str, int]:
+def _read_header(path: Path) -> dict[str, tuple[str, int]]:
+    """Returns each tensor's dtype and number of values."""
     actual = path.stat().st_size
     check_not_pointer(path)
     with path.open("rb") as stream:
@@ -44,12 +54,12 @@ def _read_header(path: Path) -> dict[str, int]:
             header = json.loads(stream.read(length) if length <= _LARGEST_HEADER else b"")
             header.pop("__metadata__", None)
             expected = 8 + length + max(tensor["data_offsets"][1] for tensor in header.values())
-            sizes = {name: math.prod(tensor["shape"]) for name, tensor in header.items()}
+            tensors = {name: (tensor["dtype"], math.prod(tensor["shape"])) for name, tensor in header.items()}
         except (ValueError, TypeError, LookupError, AttributeError):
             raise Refused(f"{path} is corrupt: it has no safetensors header.\n{UNFINISHED}") from None
     if actual != expected:
         raise Refused(f"{path} is incomplete or corrupt: it has {actual:,} bytes of {expected:,}.\n{UNFINISHED}")
-    return sizes
+    return tensors
 
 
 def _check_pickle(path: Path) -> None:

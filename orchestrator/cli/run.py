@@ -11,7 +11,7 @@ from typer import Option
 from evalsweep.orchestrator.cli import output, views
 from evalsweep.orchestrator.cli.options import Format, StoreOption
 from evalsweep.orchestrator.cli.sweep_flags import takes_sweep
-from evalsweep.orchestrator.text import duration
+from evalsweep.orchestrator.text import duration, labelled, listed
 from evalsweep.tasks.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,6 +20,13 @@ if TYPE_CHECKING:
     from evalsweep.orchestrator.spec import Sweep
 
 JsonOption = Annotated[bool, Option("--json", help="Print the outcome as JSON.")]
+
+_SHORTCUTS = {
+    "prefix_sharing": "shared prefixes",
+    "weight_swap": "a swap of weights",
+    "chunked_prefill": "chunked prefill",
+    "gpu": "the GPU",
+}
 
 
 @takes_sweep
@@ -62,10 +69,20 @@ def finish(outcome: "Outcome", signal: int | None, *, as_json: bool) -> None:
         output.print_rows(Format.table, outcome.plan, views.plan)
     elif outcome.scores:
         output.print_rows(Format.table, outcome.scores, views.scores)
-    print(_summary(outcome), file=sys.stderr)
+    print(_summary(outcome), *_fallbacks(outcome), sep="\n", file=sys.stderr)
     if outcome.status == "interrupted" and signal:
         raise typer.Exit(128 + signal)
     raise typer.Exit(1 if outcome.problems else 0)
+
+
+def _fallbacks(outcome: "Outcome") -> list[str]:
+    checkpoints: dict[tuple[str, str], list[str]] = {}
+    for fallback in outcome.fallbacks:
+        checkpoints.setdefault((fallback["shortcut"], fallback["reason"]), []).append(fallback["checkpoint"])
+    return [
+        labelled("fallback", f"{listed(labels, 3)} ran without {_SHORTCUTS[shortcut]}: {reason}.")
+        for (shortcut, reason), labels in checkpoints.items()
+    ]
 
 
 def _summary(outcome: "Outcome") -> str:

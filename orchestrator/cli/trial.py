@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 import sys
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -26,7 +25,7 @@ _MOST_BYTES = 64 << 20
 _PromptFile = Annotated[Path | None, Option(metavar="FILE", help="Take the prompt from this file.")]
 
 
-def _candidates(
+def named_checkpoints(
     checkpoint: sweep_flags.Checkpoints = None,
     model: sweep_flags.Model = None,
     tokenizer: sweep_flags.Tokenizer = None,
@@ -52,7 +51,7 @@ def _candidates(
     return found
 
 
-@takes(_candidates, without=["model"])
+@takes(named_checkpoints, without=["model"])
 def generate(
     candidates: list["Candidate"],
     prompt: Annotated[str | None, Option("--prompt", "-p", metavar="TEXT", help="What the model continues.")] = None,
@@ -70,7 +69,7 @@ def generate(
     """Stream one answer of one checkpoint, with its token counts and rates. No result is stored."""
     from evalsweep.orchestrator.store.database import Database
     from evalsweep.orchestrator.sweep_file import parse_pairs
-    from evalsweep.orchestrator.trial.trial import Trial
+    from evalsweep.orchestrator.trial.trial import Trial, passing_store
     from evalsweep.tasks.options import resolve_sampling
     from evalsweep.tasks.requests import Request
 
@@ -87,10 +86,10 @@ def generate(
     asked = Request("generate_until", text, sampling=sampling, seed=seed if sampling.temperature else None)
     with contextlib.ExitStack() as resources:
         # A store remembers what was read of the checkpoint, but a look at an answer should leave none behind.
-        if not (has_store := Database.exists(folder := store_folder(store))):
-            folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="evalsweep-")))
-        database = resources.enter_context(contextlib.closing(Database(folder, create=True)))
-        log = new_log(folder) if has_store else folder.with_suffix(".log")  # It outlasts a failure.
+        if Database.exists(folder := store_folder(store)):
+            database, log = resources.enter_context(contextlib.closing(Database(folder, create=True))), new_log(folder)
+        else:
+            database, log = resources.enter_context(passing_store())
         trial = resources.enter_context(contextlib.closing(Trial(candidates[0], database, log, output.print_notice)))
         request, ids = trial.render(asked, messages, think)
         if request.sampling and request.sampling != sampling:
@@ -103,8 +102,6 @@ def generate(
             if not as_json and reply.text.startswith(shown):
                 _show(reply.text[len(shown) :])
                 shown = reply.text
-    if not has_store:
-        log.unlink(missing_ok=True)
     is_exact = trial.job.limits.counts and len(ids) == reply.prompt_tokens
     found = _outcome(reply) | {"engine": trial.job.engine.name, "prompt": request.prompt}
     found |= {"prompt_ids": ids if is_exact else None, "ids": reply.ids or None} if show_tokens else {}
@@ -114,7 +111,7 @@ def generate(
     return print(*_summary(found), sep="\n", file=sys.stderr)
 
 
-@takes(_candidates)
+@takes(named_checkpoints)
 def speed(
     candidates: list["Candidate"],
     size: Annotated[

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from sqlalchemy import Connection, Engine
 
 _BUSY_SECONDS = 120
+_OLDEST_SQLITE = (3, 32)
 _OUR_FAULTS = (sqlite3.IntegrityError, sqlite3.ProgrammingError)
 
 
@@ -23,10 +24,22 @@ class Damaged(InputError):
     """The database file is not one that SQLite can read."""
 
 
+def check_sqlite() -> str:
+    """Return the version of the SQLite that Python uses, or raise if it is too old for our SQL."""
+    version = ".".join(map(str, sqlite3.sqlite_version_info))
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise InputError(
+            f"this Python has SQLite {version}, and a store needs {'.'.join(map(str, _OLDEST_SQLITE))} or newer.\n"
+            "Install evalsweep in a Python that brings its own SQLite, such as one from uv or conda."
+        )
+    return version
+
+
 class Database:
     """For one thread. `rows` needs no SQLAlchemy, whose import takes longer than a query of a large store."""
 
     def __init__(self, folder: Path, *, create: bool = False) -> None:
+        check_sqlite()
         self.folder = folder
         self._path = folder / "results.db"
         try:

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Select, bindparam, func, insert, select, upda
 from evalsweep.orchestrator.records import Record
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.responses import Scope, drop_from_journal
-from evalsweep.orchestrator.store.schema import engines, fingerprints, results, scores, sealed, tags, tasks
+from evalsweep.orchestrator.store.schema import engines, fingerprints, results, runs, scores, sealed, tags, tasks
 from evalsweep.tasks.scores import Score, main_score
 
 _SERIES = ("model", "checkpoint", "variant", "engine_key")
@@ -57,6 +57,21 @@ def find(database: Database, scope: Scope) -> list[Stored]:
 def has_task(database: Database, task: str) -> bool:
     with database.read() as connection:
         return connection.scalar(select(results.c.id).where(results.c.task == task, _OURS).limit(1)) is not None
+
+
+def has_engine(database: Database, model: str, engine_key: str) -> bool:
+    query = select(results.c.path).where(results.c.model == model, results.c.engine_key == engine_key)
+    return _latest(database, query) is not None
+
+
+def has_float32_of_first_release(database: Database, model: str) -> bool:
+    query = (
+        select(results.c.path)
+        .select_from(results.join(engines).join(runs, runs.c.id == results.c.run_id))
+        .where(results.c.model == model, engines.c.settings["dtype"].as_string() == "float32")
+        .where(runs.c.versions["evalsweep"].as_string() == "0.1.0")
+    )
+    return _latest(database, query) is not None
 
 
 def engine_settings(database: Database) -> list[dict[str, Any]]:

@@ -1,7 +1,6 @@
 """The errands of a trial, which run in the process that holds its engine."""
 
 import dataclasses
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from evalsweep.workers.engines import engine_class
 from evalsweep.workers.engines.base import Engine, Settings
 from evalsweep.workers.errors import Refused
 from evalsweep.workers.files import Digest, File
+from evalsweep.workers.links import links_folder
 
 
 @dataclass(slots=True)
@@ -143,7 +143,7 @@ class Load:
     scratch: Path
 
     def run(self) -> tuple[list[str], dict[str, str]]:
-        files.link(self.files, folder := Path(tempfile.mkdtemp(dir=self.scratch)))
+        files.link(self.files, folder := links_folder(self.scratch, self.digests))
         _engines.append(engine_class(self.engine)(folder, self.settings, _listener))
         files.check_unchanged({name: own for name, own in self.files.items() if name in self.digests}, self.digests)
         return _listener.notices, dict(_engines[0].versions)

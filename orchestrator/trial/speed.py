@@ -108,6 +108,11 @@ class Meter:
     ) -> Iterator[dict[str, Any]]:
         database, own = self._database, candidate.checkpoint
         with contextlib.closing(Trial(candidate, database, new_log(database.folder), self._notice)) as trial:
+            if trial.job.limits.always_samples:
+                self._notice(
+                    f"the server of {own.label} gives no greedy answers, so it is timed sampling at temperature 1, "
+                    "and repeated answers may differ."
+                )
             for timing in _measure(trial, loads, count, lambda text: announce(f"{own.label}: {text}")):
                 hardware = _hardware(trial, self._hardware)
                 results.tag(database, [_store(database, self._run, trial, timing, hardware)], self._tags)
@@ -137,7 +142,8 @@ def _request(trial: Trial, load: Load) -> tuple[Request, int]:
     """A random number begins each prompt, so that no cache knows it, not even a server's from an earlier command."""
     length = load.prompt if isinstance(load.prompt, int) else None
     text = load.prompt if length is None else "".join(_FILLER.format(n=n) for n in range(1, length // 30 + 2))
-    asked = Request("generate_until", f"{secrets.randbelow(900_000) + 100_000} {text}", sampling=Sampling(load.answer))
+    sampling = Sampling(load.answer, temperature=float(trial.job.limits.always_samples))
+    asked = Request("generate_until", f"{secrets.randbelow(900_000) + 100_000} {text}", sampling=sampling)
     request, tokens = trial.render(asked, None if trial.job.limits.completes else [], length=length)
     if request.sampling != asked.sampling:
         raise InputError(
@@ -167,6 +173,7 @@ def _store(database: Database, run: int, trial: Trial, timing: Timing, hardware:
     # These change no score, and so are not in the engine key. But they do change the speed.
     neutral = {name: own for name, own in job.arguments.own.items() if name not in job.engine.identity}
     options["speed"] |= {"settings": redact(neutral)} if neutral and not job.serving else {}
+    options["speed"] |= {"temperature": 1} if job.limits.always_samples else {}
     key = digest(["speed", REVISION, options])
     result = job.names() | {"task": "speed", "task_hash": key, "variant": key, "options": options}
     result |= {"window": None, "truncated": 0, "capped": 0, "finished_at": time.time()}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from evalsweep.orchestrator import precision
 from evalsweep.orchestrator.engine_choice import engine_name, window_of
 from evalsweep.orchestrator.inspection import Inspector
 from evalsweep.orchestrator.jobs import about
@@ -27,6 +28,15 @@ T = TypeVar("T")
 _GLANCE_SECONDS = 0.05
 
 
+@contextlib.contextmanager
+def passing_store() -> Iterator[tuple[Database, Path]]:
+    """Gives a store and a log for a trial that should leave nothing behind. Only a failure leaves its log."""
+    with tempfile.TemporaryDirectory(prefix="evalsweep-") as folder:
+        with contextlib.closing(Database(Path(folder), create=True)) as database:
+            yield database, (log := Path(folder).with_suffix(".log"))
+        log.unlink(missing_ok=True)
+
+
 class Trial:
     """Every fault is raised as an `InputError` that names the checkpoint."""
 
@@ -35,8 +45,10 @@ class Trial:
         self._database = database
         self._log = log
         self._notice = notice
-        self._process = TaskProcess(log, trust_remote_code=candidate.arguments.trust_remote_code)
+        self._trust_remote_code = candidate.arguments.trust_remote_code
+        self._process = TaskProcess(log, trust_remote_code=self._trust_remote_code)
         self._scratch = tempfile.TemporaryDirectory(prefix="evalsweep-")
+        self.scratch = Path(self._scratch.name)
         self.versions: dict[str, str] = {}
         preparer = Preparer(Memory(database), database.folder, self._process, None, lambda _: None, force=False)
         try:
@@ -54,35 +66,46 @@ class Trial:
         think: bool | None = None,
         length: int | None = None,
     ) -> tuple[Request, list[int]]:
-        return self._run(Render(request, self.job.tokenizer, self.window, self.job.limits, messages, think, length))
+        return self.run(Render(request, self.job.tokenizer, self.window, self.job.limits, messages, think, length))
 
     def hash(self) -> None:
         with self._explained():
             self.job.digests |= Memory(self._database).digest(self.job.layout.large)
 
-    def load(self, longest: int, *, timing: bool = False) -> None:
+    def choose_engine(self, longest: int) -> None:
         job = self.job
         with self._explained():
-            job.choose_engine(engine_name(job.checkpoint, job.layout.needs_transformers, devices.can_run_vllm), longest)
+            job.choose_engine(engine_name(job.checkpoint, job.needs_transformers, devices.can_run_vllm), longest)
+        if precision.is_float32_by_default(job) and devices.gpu_names():
+            self._notice(precision.float32_notice(job))
+
+    def load(self, longest: int, *, timing: bool = False) -> None:
+        self.choose_engine(longest)
+        job = self.job
         settings = dataclasses.replace(job.engine.settings, timing=timing)
-        errand = Load(job.engine.name, settings, job.layout.files, job.digests, Path(self._scratch.name))
-        notices, self.versions = self._run(errand)
+        errand = Load(job.engine.name, settings, job.layout.files, job.digests, self.scratch)
+        notices, self.versions = self.run(errand)
         for text in notices:
             self._notice(text)
 
     def answer(self, request: Request) -> Reply:
-        return self._run(Answer(request, math.inf))
+        return self.run(Answer(request, math.inf))
 
     def stream(self, request: Request) -> Iterator[Reply]:
-        yield (reply := self._run(Answer(request, _GLANCE_SECONDS)))
+        yield (reply := self.run(Answer(request, _GLANCE_SECONDS)))
         while not reply.finish_reason:
-            yield (reply := self._run(Answer(None, _GLANCE_SECONDS)))
+            yield (reply := self.run(Answer(None, _GLANCE_SECONDS)))
+
+    def restart(self) -> None:
+        """Ends the process, with its engine. The next errand starts another."""
+        self._process.close()
+        self._process = TaskProcess(self._log, trust_remote_code=self._trust_remote_code)
 
     def close(self) -> None:
         self._process.close()
         self._scratch.cleanup()
 
-    def _run(self, errand: Errand[T]) -> T:
+    def run(self, errand: Errand[T]) -> T:
         with self._explained():
             return self._process.submit(errand).result()
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from evalsweep.workers.prefixes import shared_length
+
 NAME = "evalsweep"
 
 Layers = dict[int, tuple[Tensor, Tensor]]
@@ -43,15 +45,6 @@ def _forward(body: Any, attender: _Attender, tokens: list[list[int]], positions:
     finally:
         _current.reset(reset)
     return hidden
-
-
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """Of their common prefix. Bisecting on slices keeps the comparisons in C."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
-    return low
 
 
 class PrefixTree:

@@ -16,6 +16,9 @@ ADAPTER = "adapter"
 Kind = Literal["folder", "gguf", "irpa", "label"]
 """What a checkpoint is. A label stands for weights that only a server has."""
 
+Shortcut = Literal["prefix_sharing", "weight_swap", "chunked_prefill", "gpu"]
+"""What a run can fall back from. The names are those of `fallbacks` in `run --json`."""
+
 
 @dataclass(frozen=True, slots=True)
 class Settings:
@@ -35,6 +38,8 @@ class Settings:
     """The last parts of the names of the layers that adapters may change."""
     shrink: int = 0
     """How many times to halve the batch, after running out of memory."""
+    headroom: int = 0
+    """How many steps more of a GPU's memory to leave free, after running out of it. Below 0, how many steps less."""
     worker: int = 0
     has_tokenizer: bool = True
     """Whether the checkpoint's folder has one. Otherwise it is the server's."""
@@ -79,6 +84,8 @@ class Engine(ABC):
     """How many tokens of requests to keep it supplied with."""
     versions: Mapping[str, str] = {}
     """Of what it runs on, beyond the Python packages that every run records."""
+    fallbacks: Mapping[Shortcut, str] = {}
+    """The shortcuts that apply but are off, each with the reason."""
 
     @classmethod  # noqa: B027
     def check(cls, arguments: Mapping[str, Any]) -> None:
@@ -116,6 +123,13 @@ class Engine(ABC):
         Of a checkpoint with an adapter, only the adapter differs.
         """
         raise NotImplementedError
+
+    def stop_sharing(self) -> None:  # noqa: B027
+        """Take the plain path from here on, so that `verify` can time it. Called only while idle."""
+
+    def peak_gpu_bytes(self) -> list[int]:
+        """Returns the most memory that it has taken on each of its GPUs."""
+        return []
 
     def close(self) -> None:  # noqa: B027
         """Free what the engine holds."""

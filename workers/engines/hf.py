@@ -1,15 +1,16 @@
 """The `hf` engine: transformers and torch, on a CPU or on GPUs."""
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from evalsweep.workers.config import load_config
+from evalsweep.workers.config import load_config, model_class
 from evalsweep.workers.engines import self_check
 from evalsweep.workers.engines.base import ADAPTER, Settings, Sink, check_arguments
 from evalsweep.workers.engines.tokens import Job, TokenEngine
 from evalsweep.workers.errors import Refused, explain, is_out_of_memory
+from evalsweep.workers.positions import depends_on_window
 
 _COUNTS = ("max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size")
 _ARGUMENTS = (*_COUNTS, "device", "enable_prefix_caching", "attn_implementation", "hf_overrides")
@@ -36,18 +37,24 @@ class Transformers(TokenEngine):
 
     def __init__(self, folder: Path, settings: Settings, sink: Sink) -> None:
         super().__init__(folder, settings, sink)
+        self._device = self.torch_device()
         self._packs: bool | None = None
+        self._chunks = False
         self._batches: self_check.Runner | None = None
         self._base: Any = None
+        self._loaded: Any = None
         self.swap(folder)
 
     def swap(self, folder: Path) -> None:
         """transformers loads the weights as it would at a start. What is saved is the tokenizer and the self-check."""
+        self._loaded = self._model(folder)
+        self._make_batches(self._loaded)
+
+    def _make_batches(self, model: Any) -> None:
         from evalsweep.workers.engines import attention
         from evalsweep.workers.engines.packed import PackedBatches
         from evalsweep.workers.engines.padded import PaddedBatches
 
-        model = self._model(folder)
         on_cpu = model.device.type == "cpu"
         rows = self.settings.arguments.get("max_num_seqs", 16 if on_cpu else 128)
         # On a CPU a larger batch is no faster, and its answers would be saved later.
@@ -56,85 +63,132 @@ class Transformers(TokenEngine):
         rows, tokens = (max(1, size >> self.settings.shrink) for size in (rows, tokens))
         if self._packs is None:
             self._packs = self._check_packing(model)
+            self._chunks = not self._packs and tokens < self.settings.window and self._check_chunking(model)
         if self._packs:
             model.set_attn_implementation(attention.NAME)
             self._batches = PackedBatches(model, rows, tokens, self.sink)
         else:
-            self._batches = PaddedBatches(model, self.settings, rows, tokens, self.sink)
+            self._batches = PaddedBatches(model, self.settings, rows, tokens, self.sink, chunks=self._chunks)
 
     def _model(self, folder: Path) -> Any:
         from evalsweep.workers.engines.hf_adapter import Adaptable
 
         if self._base is None:
             self.close()
-            model = _load_model(folder, self.settings)
+            model = load_model(folder, self.settings, self._device)
             if not self.settings.adapter_rank:
                 return model
             self._base = Adaptable(model, self.settings)
+        elif self._packs:
+            _restore_attention(self._loaded)
         return self._base.adapt(folder / ADAPTER)
 
     def _check_packing(self, model: Any) -> bool:
-        from evalsweep.workers.engines import attention
-        from evalsweep.workers.engines.packed import PackedBatches, can_pack
-        from evalsweep.workers.engines.padded import PaddedBatches
-
-        settings, arguments, silent = self.settings, self.settings.arguments, self_check.Silent()
-        if not arguments.get("enable_prefix_caching", True) or arguments.get("attn_implementation", "sdpa") != "sdpa":
+        if not self.settings.arguments.get("enable_prefix_caching", True):
             return False
-        spans = self_check.made_up_spans(settings, 20)
-        original, reason = model.config._attn_implementation, "its architecture is not one of plain attention"
-        try:
-            if spans and can_pack(model, settings.window):
-                plain = self_check.score(PaddedBatches(model, settings, len(spans), 1024, silent), spans)
-                model.set_attn_implementation(attention.NAME)
-                packed = PackedBatches(model, 2, 16, silent)
-                prompts = [span.tokens[: -span.scored] for span in (spans[1], spans[3])]
-                fast = [*self_check.score(packed, spans), *packed.force(prompts, spans[1].tokens[-3:])]
-                if self_check.agree([*plain, plain[1], plain[3]], fast, settings):
-                    return True
-                reason = "that did not give the same numbers"
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            reason = explain(error)
-        if model.config._attn_implementation != original:
-            model.set_attn_implementation(original)
-        self.sink.notice(f"the hf engine does not share prefixes for this model ({reason}), so it will be slower.")
-        return False
+        if reason := _fault_of(lambda: _try_packing(model, self.settings)):
+            notice = f"the hf engine does not share prefixes for this model ({reason}), so it will be slower."
+            self.fall_back("prefix_sharing", reason, notice)
+        return not reason
+
+    def _check_chunking(self, model: Any) -> bool:
+        from evalsweep.workers.engines.padded import try_chunking
+
+        # Such a model scales its positions by the length that it sees at once, so chunks would change its numbers.
+        if depends_on_window(model.config.to_dict()):
+            return False
+        if reason := _fault_of(lambda: try_chunking(model, self.settings)):
+            notice = f"the hf engine reads this model's prompts whole ({reason}), so long ones take more memory."
+            self.fall_back("chunked_prefill", reason, notice)
+        return not reason
 
     def submit(self, jobs: list[Job]) -> None:
         assert self._batches
         self._batches.submit(jobs)
 
-    def step(self) -> None:
+    def compute(self) -> None:
         assert self._batches
         self._batches.step()
+
+    def stop_sharing(self) -> None:
+        if self._packs:
+            _restore_attention(self._loaded)
+            self._packs = False
+            self._make_batches(self._loaded)
+
+    def peak_gpu_bytes(self) -> list[int]:
+        import torch
+
+        gpus = range(torch.cuda.device_count() if self._device == "cuda" else 0)
+        return [torch.cuda.max_memory_reserved(gpu) for gpu in gpus]
 
     def close(self) -> None:
         import torch
 
         if self._batches:
-            self._batches = self._base = None
+            self._batches = self._base = self._loaded = None
             gc.collect()
             torch.cuda.empty_cache()
 
 
-def _load_model(folder: Path, settings: Settings) -> Any:
+def _fault_of(check: Callable[[], str | None]) -> str | None:
+    """Returns why a shortcut's check failed, or None if it passed."""
+    try:
+        return check()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return explain(error)
+
+
+def _try_packing(model: Any, settings: Settings) -> str | None:
+    from evalsweep.workers.engines import attention
+    from evalsweep.workers.engines.packed import PackedBatches, packing_obstacle
+    from evalsweep.workers.engines.padded import PaddedBatches
+
+    if (asked := settings.arguments.get("attn_implementation", "sdpa")) != "sdpa":
+        return f"attn_implementation is {asked}"
+    if not (spans := self_check.made_up_spans(settings, 20)):
+        return "the window is too small to check it"
+    if obstacle := packing_obstacle(model, settings.window):
+        return obstacle
+    plain = self_check.score(PaddedBatches(model, settings, len(spans), 1024, self_check.Silent()), spans)
+    model.set_attn_implementation(attention.NAME)
+    try:
+        packed = PackedBatches(model, 2, 16, sink := self_check.Silent())
+        scored, computed = self_check.score(packed, spans), sink.tokens
+        written = packed.force([span.tokens[: -span.scored] for span in (spans[1], spans[3])], spans[1].tokens[-3:])
+    finally:
+        _restore_attention(model)
+    if packed.attention_layers < model.config.get_text_config().num_hidden_layers:
+        return "some of its layers are not attention"
+    if not self_check.agree([*plain, plain[1], plain[3]], [*scored, *written], settings):
+        return "that did not give the same numbers"
+    return None if computed < self_check.unshared(spans) else "that saved no tokens"
+
+
+def _restore_attention(model: Any) -> None:
+    model.set_attn_implementation(model.get_correct_attn_implementation(None))
+
+
+def load_model(folder: Path, settings: Settings, device: str) -> Any:
+    """Returns the model as transformers loads it, without any of our shortcuts."""
     import torch
-    from transformers import AutoModelForCausalLM
 
     arguments = settings.arguments
     trusted = settings.trust_remote_code
-    device = arguments.get("device", "cuda" if torch.cuda.is_available() else "cpu")
-    model, report = AutoModelForCausalLM.from_pretrained(
+    config = load_config(folder, arguments.get("hf_overrides", {}), trust_remote_code=trusted, strict=True)
+    model, report = model_class(config).from_pretrained(
         folder,
-        config=load_config(folder, arguments.get("hf_overrides", {}), trust_remote_code=trusted, strict=True),
+        config=config,
         dtype=getattr(torch, settings.dtype),
         device_map="auto" if device == "cuda" and torch.cuda.device_count() > 1 else device,
         attn_implementation=arguments.get("attn_implementation"),
         output_loading_info=True,
         trust_remote_code=trusted,
         local_files_only=True,
+        # Newer releases would otherwise fetch compiled kernels from the hub, and run them in place of their own layers.
+        use_kernels=False,
     )
     # transformers fills a missing tensor with random numbers, and only warns.
     if missing := sorted(report["missing_keys"]):

@@ -13,7 +13,6 @@ class Adaptable:
     def __init__(self, base: Any, settings: Settings) -> None:
         self._base = base
         self._settings = settings
-        self._attention = base.config._attn_implementation
         self._adapted: Any = None
         self._unadapted = self._try()
 
@@ -24,7 +23,6 @@ class Adaptable:
         if self._adapted is not None:
             self._adapted.unload()
             vars(self._base).pop("peft_config", None)
-            self._base.set_attn_implementation(self._attention)
         self._adapted = PeftModel.from_pretrained(self._base, str(folder), torch_device="cpu").eval()
         # peft drops tensors that it has no place for, and only warns of layers that it did not fill.
         placed = get_peft_model_state_dict(self._adapted, save_embedding_layers=False).keys()

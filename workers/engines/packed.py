@@ -5,30 +5,31 @@ from typing import Any
 
 import torch
 
-from evalsweep.workers.engines.attention import PrefixTree, Rows, shared_length
+from evalsweep.workers.engines.attention import PrefixTree, Rows
 from evalsweep.workers.engines.base import Sink
 from evalsweep.workers.engines.logits import Sampler, read_logprobs
 from evalsweep.workers.engines.tokens import Generation, Job, Scoring
 from evalsweep.workers.positions import attends_to_all, depends_on_window
+from evalsweep.workers.prefixes import shared_length
 
 _LOGITS_AT_ONCE = 1 << 24
 _CPU_CACHE_BYTES = 4 << 30
 
 
 @torch.inference_mode()
-def can_pack(model: Any, window: int) -> bool:
+def packing_obstacle(model: Any, window: int) -> str | None:
     """Rules out what short prompts would not reveal, or half precision would hide among its rounding."""
     config = model.config.to_dict()
-    if not model.is_backend_compatible() or not attends_to_all(config, window) or depends_on_window(config):
-        return False
-    if model._is_stateful or any(isinstance(module, torch.nn.Conv1d) for module in model.modules()):
-        return False
-    # Some models scale or cap their logits after the head.
+    if not model.is_backend_compatible() or any(isinstance(module, torch.nn.Conv1d) for module in model.modules()):
+        return "its architecture is not one of plain attention"
+    if not attends_to_all(config, window):
+        return "some of its layers do not attend to the whole window"
+    if depends_on_window(config):
+        return "its positions are scaled by the length"
     tokens = torch.arange(3, device=model.device)[None]
-    direct = model.get_output_embeddings()(model.base_model(tokens).last_hidden_state)
-    return torch.allclose(
-        model(tokens).logits.float().cpu(), direct.float().cpu(), rtol=1e-5, atol=1e-5, equal_nan=True
-    )
+    direct = model.get_output_embeddings()(model.base_model(tokens).last_hidden_state).float().cpu()
+    is_direct = torch.allclose(model(tokens).logits.float().cpu(), direct, rtol=1e-5, atol=1e-5, equal_nan=True)
+    return None if is_direct else "it scales or caps its logits"
 
 
 class PackedBatches:
@@ -45,6 +46,11 @@ class PackedBatches:
         self._generations: deque[Generation] = deque()
         self._writing: list[tuple[Sampler, int]] = []
         """For each row, its answer and that answer's latest token."""
+
+    @property
+    def attention_layers(self) -> int:
+        """How many layers have used our attention. Any other layer that mixes tokens would mix requests."""
+        return len(self._tree.layers)
 
     def submit(self, jobs: list[Job]) -> None:
         self._scorings += sorted((job for job in jobs if isinstance(job, Scoring)), key=lambda job: job.tokens)

@@ -8,16 +8,31 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from evalsweep.workers.engines import self_check
 from evalsweep.workers.engines.base import Settings, Sink
 from evalsweep.workers.engines.logits import Sampler, read_logprobs
 from evalsweep.workers.engines.tokens import Generation, Job, Scoring
 from evalsweep.workers.positions import depends_on_window
 
 _LOGITS_AT_ONCE = 1 << 26
+_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+
+
+def try_chunking(model: Any, settings: Settings) -> str | None:
+    """Returns why the model cannot read a prompt in chunks, or None if it can."""
+    spans, found = self_check.made_up_spans(settings, 20), []
+    for tokens, chunks in ((1024, False), (5, True)):
+        batches = PaddedBatches(model, settings, len(spans), tokens, self_check.Silent(), chunks=chunks)
+        found.append([*self_check.score(batches, spans), *batches.last_logprobs([span.tokens for span in spans])])
+    return None if self_check.agree(found[0], found[1], settings) else "chunks did not give the same numbers"
 
 
 class PaddedBatches:
-    def __init__(self, model: Any, settings: Settings, rows: int, tokens: int, sink: Sink) -> None:
+    def __init__(
+        self, model: Any, settings: Settings, rows: int, tokens: int, sink: Sink, *, chunks: bool = False
+    ) -> None:
+        """With `chunks`, a prompt of more than `tokens` is read that many at a time."""
+        self._chunks = chunks
         self._model = model
         self._window = settings.window
         # Such a model scales its positions by the longest row, so a row's numbers would depend on its neighbours.
@@ -40,7 +55,7 @@ class PaddedBatches:
     @torch.inference_mode()
     def step(self) -> None:
         with contextlib.ExitStack() as hooks:
-            # A long prompt is one call of the model. Each layer that it passes shows that it has not hung.
+            # A long prompt may be one call of the model. Each layer that it passes shows that it has not hung.
             stacks = (module for module in self._model.modules() if isinstance(module, torch.nn.ModuleList))
             for layer in max(stacks, key=len, default=()):
                 hooks.enter_context(layer.register_forward_hook(lambda *_: self._sink.count(0)))
@@ -48,6 +63,13 @@ class PaddedBatches:
                 self._generate(self._next_generations())
             elif self._scorings:
                 self._score(self._next_scorings())
+
+    @torch.inference_mode()
+    def last_logprobs(self, rows: list[list[int]]) -> list[float]:
+        """Scores each row's last token by the path that generation takes. It is for checking that path."""
+        output = self._call_generate([row[:-1] for row in rows], 1, output_logits=True, return_dict_in_generate=True)
+        logprobs, _ = read_logprobs(output.logits[0], torch.arange(len(rows)), torch.tensor([row[-1] for row in rows]))
+        return logprobs.tolist()
 
     def _next_scorings(self) -> list[Scoring]:
         batch = [self._scorings.popleft()]
@@ -80,11 +102,10 @@ class PaddedBatches:
             for place in range(len(job.tokens) - 1 - job.scored, len(job.tokens) - 1)
         ]
         targets = torch.tensor([token for job in batch for token in job.tokens[-job.scored :]])
-        chunks = self._logits(torch.tensor(rows, device=self._model.device), torch.tensor(places))
-        read = [
-            read_logprobs(logits, torch.arange(len(logits)), own)
-            for logits, own in zip(chunks, torch.split(targets, self._rows_at_once), strict=True)
-        ]
+        read = []
+        for logits in self._prefill(torch.tensor(rows, device=self._model.device), torch.tensor(places)):
+            read.append(read_logprobs(logits, torch.arange(len(logits)), targets[: len(logits)]))
+            targets = targets[len(logits) :]
         self._sink.count(sum(len(job.tokens) - 1 for job in batch))
         logprobs, greedy = (torch.cat(parts).tolist() for parts in zip(*read, strict=True))
         end = 0
@@ -92,11 +113,22 @@ class PaddedBatches:
             start, end = end, end + job.scored
             job.finish(logprobs[start:end], all(greedy[start:end]))
 
-    def _logits(self, tokens: torch.Tensor, places: torch.Tensor) -> Iterator[torch.Tensor]:
+    def _prefill(self, tokens: torch.Tensor, places: torch.Tensor) -> Iterator[torch.Tensor]:
+        if not self._chunks or tokens.shape[1] <= self._tokens:
+            yield from self._logits(tokens, places, {})
+            return
+        # A row this long is alone in its batch.
+        cache: dict[str, Any] = {"use_cache": True}
+        for start in range(0, tokens.shape[1], self._tokens):
+            inside = places[(places >= start) & (places < start + self._tokens)] - start
+            yield from self._logits(tokens[:, start : start + self._tokens], inside, cache)
+
+    def _logits(self, tokens: torch.Tensor, places: torch.Tensor, cache: dict[str, Any]) -> Iterator[torch.Tensor]:
         """The logits at these places of the flattened batch, a bounded number at a time.
 
         Models scale or cap their logits after the head, each in its own way. So the head's input is held back, and fed
-        to it in chunks, each during a call of the whole model on a single token.
+        to it in chunks, each during a call of the whole model on a single token. Unless `cache` is empty, it holds the
+        arguments that continue from the tokens before, and is brought up to date.
         """
         chunks = list(torch.split(places, self._rows_at_once))
         held: list[torch.Tensor] = []
@@ -108,7 +140,10 @@ class PaddedBatches:
 
         head = self._model.get_output_embeddings()
         with contextlib.nullcontext() if head is None else head.register_forward_pre_hook(feed):
-            logits = self._model(tokens).logits
+            output = self._model(tokens, **cache)
+            if cache:
+                cache |= {name: output[name] for name in _CACHE_NAMES if name in output}
+            logits = output.logits
             while chunks:
                 # A model with code of its own may not call its head, and then has computed them all.
                 yield logits[0] if held else logits.flatten(0, 1)[chunks[0].to(logits.device)]
@@ -118,7 +153,6 @@ class PaddedBatches:
 
     def _generate(self, batch: list[Generation]) -> None:
         device = self._model.device
-        width = max(len(job.tokens) for job in batch)
         samplers = [Sampler(job) for job in batch]
 
         def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
@@ -131,18 +165,28 @@ class PaddedBatches:
         def finished(*_: object, **__: object) -> torch.Tensor:
             return torch.tensor([job.done for job in batch], device=device)
 
-        self._model.generate(
-            torch.tensor([[0] * (width - len(job.tokens)) + job.tokens for job in batch], device=device),
-            attention_mask=torch.tensor(
-                [[0] * (width - len(job.tokens)) + [1] * len(job.tokens) for job in batch], device=device
-            ),
-            max_new_tokens=max(job.sampling.max_tokens for job in batch),
-            do_sample=False,
-            use_cache=True,
-            pad_token_id=0,
+        self._call_generate(
+            [job.tokens for job in batch],
+            max(job.sampling.max_tokens for job in batch),
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([finished]),
         )
         for job in batch:
             if not job.done:
                 job.fail("the model's `generate` ended before the answer did")
+
+    def _call_generate(self, prompts: list[list[int]], budget: int, **settings: Any) -> Any:
+        device, width = self._model.device, max(map(len, prompts))
+        if self._chunks and width > self._tokens:
+            settings["prefill_chunk_size"] = self._tokens
+        return self._model.generate(
+            torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device),
+            attention_mask=torch.tensor(
+                [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device
+            ),
+            max_new_tokens=budget,
+            do_sample=False,
+            use_cache=True,
+            pad_token_id=0,
+            **settings,
+        )

@@ -19,17 +19,18 @@ class Runner(Protocol):
 
 
 class Silent:
-    """A sink that keeps log-likelihoods to itself."""
+    """A sink that keeps log-likelihoods and the count of tokens to itself."""
 
     def __init__(self) -> None:
         self.logprobs: dict[str, float] = {}
+        self.tokens = 0
 
     def finish(self, outcome: Response | Failure) -> None:
         logprob = outcome.logprob if isinstance(outcome, Response) else None
         self.logprobs[outcome.key] = math.nan if logprob is None else logprob
 
     def count(self, tokens: int) -> None:
-        pass
+        self.tokens += tokens
 
     def count_unshared(self, tokens: int) -> None:
         pass
@@ -55,6 +56,11 @@ def score(runner: Runner, spans: Sequence[Span]) -> list[float]:
     while len(sink.logprobs) < len(spans):
         runner.step()
     return [sink.logprobs[str(number)] for number in range(len(spans))]
+
+
+def unshared(spans: Sequence[Span]) -> int:
+    """Returns how many tokens it takes to compute each span alone."""
+    return sum(len(span.tokens) - 1 for span in spans)
 
 
 def check_adapted(base: Sequence[float], adapted: Sequence[float]) -> None:

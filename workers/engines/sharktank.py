@@ -33,13 +33,13 @@ class Sharktank(TokenEngine):
 
         super().__init__(folder, settings, sink)
         rows = max(1, settings.arguments.get("max_num_seqs", 8) >> settings.shrink)
-        self._batches: Any = PagedBatches(_load_model(folder / "model.irpa", settings), rows, sink)
+        self._batches: Any = PagedBatches(_load_model(folder / "model.irpa", settings, self.torch_device()), rows, sink)
         self.versions = {"sharktank": version("amdsharktank") or "unknown"}
 
     def submit(self, jobs: list[Job]) -> None:
         self._batches.submit(jobs)
 
-    def step(self) -> None:
+    def compute(self) -> None:
         self._batches.step()
 
     def close(self) -> None:
@@ -64,7 +64,7 @@ def load_dataset(path: Path) -> Any:
         ) from error
 
 
-def _load_model(path: Path, settings: Settings) -> Any:
+def _load_model(path: Path, settings: Settings, device_name: str) -> Any:
     import torch
 
     dataset, dtype = load_dataset(path), getattr(torch, settings.dtype)
@@ -80,7 +80,7 @@ def _load_model(path: Path, settings: Settings) -> Any:
         wanted = dtype if data.is_floating_point() and data.element_size() > 1 else data.dtype
         return DefaultPrimitiveTensor(name=tensor.name, data=data.to(wanted, copy=True))
 
-    device = torch.device(settings.arguments.get("device", "cuda" if torch.cuda.is_available() else "cpu"))
+    device = torch.device(device_name)
     dataset.transform(own_copy)
     dataset.to(device=device)
     # A file with a quantised cache names that cache's type itself.

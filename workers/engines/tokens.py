@@ -3,14 +3,18 @@
 import itertools
 import math
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from evalsweep.tasks.requests import Failure, Request, Response, Sampling
+from evalsweep.workers import devices
 from evalsweep.workers.decoding import Answer
 from evalsweep.workers.encoding import Encoder, Span, load_tokenizer
-from evalsweep.workers.engines.base import Engine, Settings, Sink
+from evalsweep.workers.engines.base import Engine, Settings, Shortcut, Sink
+from evalsweep.workers.errors import Refused
 
 _ENCODE_AT_ONCE = 256
 
@@ -42,8 +46,10 @@ class Scoring:
     tokens: list[int]
     scored: int
     _total: _Total
+    done: bool = False
 
     def finish(self, logprobs: list[float], is_greedy: bool) -> None:
+        self.done = True
         self._total.sink.count_unshared(len(self.tokens) - 1)
         self._total.add(sum(logprobs) if len(logprobs) == self.scored else math.nan, is_greedy)
 
@@ -92,24 +98,66 @@ def scorings(key: str, spans: list[Span], sink: Sink) -> list[Job]:
 
 
 class TokenEngine(Engine):
+    """Requests are tokenised on a thread of their own, so that the device is not left waiting for the tokenizer."""
+
     def __init__(self, folder: Path, settings: Settings, sink: Sink) -> None:
         self.settings = settings
         self.sink = sink
         policy = settings.add_bos_token
         tokenizer = load_tokenizer(folder, trust_remote_code=settings.trust_remote_code, add_bos_token=policy)
-        self._encoder = Encoder(tokenizer, policy)
+        self.encoder = Encoder(tokenizer, policy)
+        self._tokeniser = ThreadPoolExecutor(1, "tokeniser")
+        self._arriving: deque[Future[list[Job]]] = deque()
+        self._submitted: deque[Job] = deque()
 
     @abstractmethod
     def submit(self, jobs: list[Job]) -> None:
-        """Queue jobs for `step` to work on."""
+        """Queue jobs for `compute` to work on."""
+
+    @abstractmethod
+    def compute(self) -> None:
+        """Do a little of the work on the submitted jobs."""
 
     def add(self, requests: Mapping[str, Request]) -> None:
+        self._arriving.append(self._tokeniser.submit(self._tokenise, requests))
+
+    def step(self) -> None:
+        while self._submitted and self._submitted[0].done:
+            self._submitted.popleft()
+        # Only an engine that has nothing else to do waits for the tokenizer.
+        while self._arriving and (self._arriving[0].done() or not self._submitted):
+            self.submit(jobs := self._arriving.popleft().result())
+            self._submitted += jobs
+        if self._submitted:
+            self.compute()
+
+    def fall_back(self, shortcut: Shortcut, reason: str, notice: str) -> None:
+        """Record that a shortcut is off, and say so."""
+        self.fallbacks = {**self.fallbacks, shortcut: reason}
+        self.sink.notice(notice)
+
+    def torch_device(self) -> str:
+        """Returns the device that was asked for, or else the GPU. Taking the CPU in its place is a fallback."""
+        import torch
+
+        asked = self.settings.arguments.get("device")
+        if asked not in (None, "cuda") or torch.cuda.is_available():
+            return str(asked or "cuda")
+        fault = devices.unusable_gpu()
+        if asked:
+            raise Refused(fault or "device is cuda, but the worker has no GPU.\nLeave out --engine-arg device.")
+        if fault:
+            cause, _, remedy = fault.partition(".\n")
+            self.fall_back("gpu", cause, f"{cause}, so the model runs on the CPU, many times slower.\n{remedy}")
+        return "cpu"
+
+    def _tokenise(self, requests: Mapping[str, Request]) -> list[Job]:
         items = iter(requests.items())
         jobs: list[Job] = []
         while chunk := dict(itertools.islice(items, _ENCODE_AT_ONCE)):
-            for (key, request), spans in zip(chunk.items(), self._encoder.spans(list(chunk.values())), strict=True):
+            for (key, request), spans in zip(chunk.items(), self.encoder.spans(list(chunk.values())), strict=True):
                 jobs += self._jobs(key, request, spans)
-        self.submit(jobs)
+        return jobs
 
     def _jobs(self, key: str, request: Request, spans: list[Span]) -> Iterator[Job]:
         if spans and (highest := max(max(span.tokens) for span in spans)) >= self.settings.vocabulary:
@@ -117,7 +165,7 @@ class TokenEngine(Engine):
         elif request.sampling:
             prompt = spans[0].tokens
             ends = None if self.settings.timing else self.settings.end_tokens
-            answer = Answer(self._encoder.tokenizer, prompt, request.sampling, ends)
+            answer = Answer(self.encoder.tokenizer, prompt, request.sampling, ends)
             # From the key, so that the answer does not depend on the worker or on what else is in the batch.
             yield Generation(prompt, request.sampling, int(key[:15], 16), key, answer, self.sink)
         elif spans:

@@ -4,8 +4,11 @@ import dataclasses
 import difflib
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from evalsweep.workers import positions
+from evalsweep.workers.config import ROPE_NAMES, changes_rope, load_config
 from evalsweep.workers.devices import vllm_build
 from evalsweep.workers.engines.base import Settings
 from evalsweep.workers.errors import Refused
@@ -66,7 +69,8 @@ _RESERVED = {
     "logprobs_mode": "Scores need the raw log-probabilities.",
 }
 _LOGPROB_BYTES = 2 << 30
-_USUAL_ROWS = 256
+_USUAL_ROWS, _USUAL_TOKENS = 256, 8192
+_HEADROOM_STEP = 0.95
 
 
 def check(arguments: Mapping[str, Any]) -> None:
@@ -83,15 +87,19 @@ def gpus(arguments: Mapping[str, Any]) -> int:
     return int(arguments.get("tensor_parallel_size", 1) * arguments.get("pipeline_parallel_size", 1))
 
 
-def build(settings: Settings) -> dict[str, Any]:
+def build(folder: Path, settings: Settings, *, on_gpu: bool) -> dict[str, Any]:
+    """Returns the arguments of vLLM's `LLM`, apart from the model."""
     from vllm import EngineArgs
-    from vllm.platforms import current_platform
 
     known = [field.name for field in dataclasses.fields(EngineArgs)]
     if unknown := sorted(settings.arguments.keys() - set(known)):
         near = difflib.get_close_matches(unknown[0], known, n=1)
         remedy = f"Did you mean {near[0]}?" if near else "`vllm serve --help` lists them."
         raise Refused(f"vLLM has no argument {unknown[0]}.\n{remedy}")
+    overrides = settings.arguments.get("hf_overrides", {})
+    config = load_config(folder, overrides, trust_remote_code=settings.trust_remote_code, strict=False)
+    if on_gpu and settings.dtype == "float32":
+        _check_float32(config, settings)
     ours: dict[str, Any] = {
         "dtype": settings.dtype,
         "max_model_len": settings.window,
@@ -103,44 +111,88 @@ def build(settings: Settings) -> dict[str, Any]:
         # A multimodal model would set memory and batch room aside for images that never come.
         "language_model_only": True,
     }
-    if settings.arguments.get("enable_chunked_prefill", True):
-        # A chunk's prompt log-probabilities take tokens x vocabulary floats, which vLLM's profiling leaves out.
-        affordable = min(8192, max(1024, _LOGPROB_BYTES // (4 * settings.vocabulary)))
-        ours["max_num_batched_tokens"] = max(affordable, settings.arguments.get("max_num_seqs", 0))
     if gpus(settings.arguments) > 1:
         ours["distributed_executor_backend"] = "mp"
-    if current_platform.is_cpu():
+    if not on_gpu:
         # Compiling takes longer than it saves here, and the default block of 128 tokens wastes shared prefixes.
         ours |= {"enforce_eager": True, "block_size": 32, "max_num_batched_tokens": 1024}
-    else:
+    elif "enable_extensible_kv_cache" not in known:
+        # Before vLLM measured its memory, it left out a chunk's prompt log-probabilities: tokens x vocabulary floats.
         ours["gpu_memory_utilization"] = 0.85
+        if settings.arguments.get("enable_chunked_prefill", True):
+            affordable = min(_USUAL_TOKENS, max(1024, _LOGPROB_BYTES // (4 * settings.vocabulary)))
+            ours["max_num_batched_tokens"] = max(affordable, settings.arguments.get("max_num_seqs", 0))
     if settings.adapter_rank:
         ours |= {"enable_lora": True, "max_lora_rank": settings.adapter_rank}
         # By default the output head is wrapped too, which then fails on prompt log-probabilities.
         ours["lora_target_modules"] = list(settings.adapter_layers)
     # The files are local, and vLLM would log the token among its arguments.
     arguments = ours | {name: value for name, value in settings.arguments.items() if name != "hf_token"}
-    return arguments | _smaller(arguments, settings.shrink) if settings.shrink else arguments
+    if complete := _complete_overrides(config, overrides, settings.window):
+        arguments["hf_overrides"] = complete
+    if settings.shrink:
+        arguments |= _smaller_batch(arguments, settings.shrink)
+    if settings.headroom and on_gpu:
+        arguments |= _memory_share(arguments, settings)
+    return arguments
 
 
-def _smaller(arguments: Mapping[str, Any], shrink: int) -> dict[str, Any]:
+def _check_float32(config: Any, settings: Settings) -> None:
+    """These kernels assert on it, after minutes of loading."""
+    has_delta_net = hasattr(config.get_text_config(), "linear_num_value_heads")
+    if settings.adapter_rank or has_delta_net:
+        part = "LoRA adapters" if settings.adapter_rank else "DeltaNet layers"
+        raise Refused(f"vLLM cannot run {part} at float32 on a GPU.\nAdd --engine-arg dtype=bfloat16, or --engine hf.")
+
+
+def _complete_overrides(config: Any, overrides: Mapping[str, Any], window: int) -> dict[str, Any]:
+    """vLLM replaces RoPE's settings whole, ignores `rope_theta`, and does not stretch the window for YaRN.
+
+    `config` already has the overrides.
+    """
+    text, settings = config.get_text_config(), config.to_dict()
+    resolved = {}
+    if changes_rope(overrides) and getattr(text, "rope_parameters", None):
+        resolved["rope_parameters"] = text.rope_parameters
+    if positions.uses_yarn(settings) and window > (positions.own_window(settings) or window):
+        resolved["max_position_embeddings"] = positions.largest_window(settings)
+    if not resolved:
+        return dict(overrides)
+
+    def without_rope(given: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in given.items() if name not in ROPE_NAMES}
+
+    if text is config:
+        return without_rope(overrides) | resolved
+    return without_rope(overrides) | {"text_config": without_rope(overrides.get("text_config", {})) | resolved}
+
+
+def _smaller_batch(arguments: Mapping[str, Any], shrink: int) -> dict[str, Any]:
     rows = max(1, (arguments.get("max_num_seqs") or _USUAL_ROWS) >> shrink)
     smaller: dict[str, Any] = {"max_num_seqs": rows}
     if arguments["enable_chunked_prefill"]:
-        smaller["max_num_batched_tokens"] = max(rows, arguments["max_num_batched_tokens"] >> shrink)
-    if "gpu_memory_utilization" in arguments:
-        # vLLM gives its cache all that a smaller batch frees, which would leave no more to spare than before.
-        smaller["gpu_memory_utilization"] = arguments["gpu_memory_utilization"] * 0.97**shrink
+        tokens = arguments.get("max_num_batched_tokens") or _USUAL_TOKENS
+        smaller["max_num_batched_tokens"] = max(rows, tokens >> shrink)
     return smaller
+
+
+def _memory_share(arguments: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    """A share that the user gave is never exceeded, since the rest may be another program's."""
+    most = settings.arguments.get("gpu_memory_utilization", _HEADROOM_STEP)
+    share = arguments.get("gpu_memory_utilization", 1.0) * _HEADROOM_STEP**settings.headroom
+    return {"gpu_memory_utilization": min(share, most)} if share <= 1 or "gpu_memory_utilization" in arguments else {}
 
 
 def prepare_environment() -> None:
     # Inherited data-parallel settings would make this engine wait for peers.
     for name in [name for name in os.environ if name.startswith("VLLM_DP_")]:
         del os.environ[name]
+    # An engine in a process of its own would outlive a killed worker, and could not be paused for a swap.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    # The engine starts in another working folder.
+    if cache := os.environ.get("VLLM_CACHE_ROOT"):
+        os.environ["VLLM_CACHE_ROOT"] = str(Path(cache).expanduser().absolute())
     defaults = {
-        # An engine in a process of its own would outlive a killed worker.
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         # One engine never spans nodes. Left unset, vLLM finds its address by way of a public one.
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",

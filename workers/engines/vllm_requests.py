@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from evalsweep.workers.engines.base import Sink
@@ -39,12 +39,14 @@ class _Reading:
 
 
 class Requests:
-    def __init__(self, engine: Any, sink: Sink, adapter: Any, *, share_prefixes: bool) -> None:
+    def __init__(self, engine: Any, sink: Sink, adapter: Any, *, share_prefixes: bool, use_cache: bool = True) -> None:
+        """Without `use_cache`, only choices of one token share their context."""
         self._adapter = adapter
         self._longest = self._quiet_steps = 0
         self._engine = engine
         self._sink = sink
         self._share_prefixes = share_prefixes
+        self._use_cache = share_prefixes and use_cache
         self._readers: dict[str, Reader] = {}
         self._ids = map(str, itertools.count())
 
@@ -63,7 +65,7 @@ class Requests:
             for reading in readings:
                 if reading.job.scored > 1 or not self._share_prefixes:
                     # With a context this short, the cache could only reach into what must be computed.
-                    self._ask_prompt(reading, use_cache=self._share_prefixes and len(context) > 1)
+                    self._ask_prompt(reading, use_cache=self._use_cache and len(context) > 1)
 
     def step(self) -> None:
         outputs, stopped = self._engine.step(), []
@@ -119,7 +121,10 @@ class Requests:
                     self._ask_next_token([reading], position)
             return True
 
-        self._add(tokens, _scoring(prompt_logprobs=1, skip_reading_prefix_cache=not use_cache), read)
+        settings: dict[str, Any] = {"prompt_logprobs": 1, "skip_reading_prefix_cache": not use_cache}
+        if use_cache and _takes_logprob_start(self._engine):
+            settings["prompt_logprob_start"] = reading.positions.start - 1
+        self._add(tokens, _scoring(**settings), read)
 
     def _read_tokens(self, job: Generation, output: Any) -> bool:
         (new,) = output.outputs
@@ -136,6 +141,17 @@ class Requests:
         if output.finished and not job.done:
             job.fail(f"vLLM ended the answer early ({new.finish_reason})")
         return job.done
+
+
+@cache
+def _takes_logprob_start(engine: Any) -> bool:
+    """vLLM 0.35 reads the cache only up to this row. 0.32 has the field too, but refuses such a request."""
+    try:
+        engine.add_request("trial", {"prompt_token_ids": [0] * 3}, _scoring(prompt_logprobs=1, prompt_logprob_start=1))
+    except Exception:
+        return False
+    engine.abort_request(["trial"])
+    return True
 
 
 def _scoring(**settings: Any) -> Any:

@@ -1,10 +1,90 @@
 """Reloads the weights of a live vLLM engine, and proves that all of them changed."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+from evalsweep.workers.engines import self_check
+from evalsweep.workers.engines.base import Settings
+from evalsweep.workers.errors import Refused
+from evalsweep.workers.weights import tensor_sizes
+
+
+class Swapper:
+    """A swap that raises leaves the engine unfit for use."""
+
+    def __init__(self, engine: Any, folder: Path, settings: Settings, probe: Callable[[], list[float]]) -> None:
+        """`probe` gives the log-likelihoods of a few made-up requests, without the prefix cache."""
+        self._engine = engine
+        self._settings = settings
+        self._probe = probe
+        self._tensors = _tensors(folder)
+        self._first: Path | None = folder
+        """The checkpoint that the engine started on, until the first swap."""
+
+    def swap(self, folder: Path) -> None:
+        # vLLM fuses tensors, and counts a parameter as loaded when any one of its parts is.
+        if not self._tensors or _tensors(folder) != self._tensors:
+            raise Refused("its tensors are not those of the checkpoint before")
+        first, self._first = self._first, None
+        if first and any(self._engine.collective_rpc(has_experts)):
+            self._swap_experts(first, folder)
+        else:
+            self._reload(folder)
+
+    def _swap_experts(self, first: Path, folder: Path) -> None:
+        """Kernels keep experts in layouts of their own, so a parameter that was filled is not proof enough."""
+        started = self._probe()
+        if all(path.exists() for path in first.iterdir()):  # A trainer may have deleted it by now.
+            self._erase_and_reload(first)
+            if not self_check.agree(started, self._probe(), self._settings):
+                raise Refused("vLLM computes otherwise with experts that it has reloaded")
+            self._reload(folder)
+        else:
+            self._erase_and_reload(folder)
+
+    def _erase_and_reload(self, folder: Path) -> None:
+        before = self._probe()
+        self._engine.collective_rpc(erase_experts)
+        if self._probe() == before:
+            raise Refused("vLLM computes with a copy of the experts, which a reload may not reach")
+        self._reload(folder)
+
+    def _reload(self, folder: Path) -> None:
+        # A pause empties the prefix cache, and lets the reload borrow its memory, which by default is all that is left.
+        core = self._engine.engine_core.engine_core
+        core.pause_scheduler(clear_cache=True)
+        replies = self._engine.collective_rpc(reload, args=(str(folder),))
+        core.resume_scheduler()
+        if unfilled := [name for reply in replies for name in reply]:
+            raise Refused(f"vLLM did not fill {unfilled[0]}")
+        if not self._engine.reset_prefix_cache():
+            raise Refused("vLLM did not empty its prefix cache")
+
+
+def _tensors(folder: Path) -> dict[str, int] | None:
+    return tensor_sizes(folder.glob("*.safetensors"))
+
+
+# The functions below run on each of vLLM's workers.
+
+
+def has_experts(worker: Any) -> bool:
+    return bool(_experts(worker.get_model()))
+
+
+def erase_experts(worker: Any) -> None:
+    for parameter in _experts(worker.get_model()):
+        parameter.data.zero_()
+
+
+def _experts(model: Any) -> list[Any]:
+    """Returns the parameters that stack all experts of a layer."""
+    return [parameter for name, parameter in model.named_parameters() if name.endswith(("w13_weight", "w2_weight"))]
 
 
 def reload(worker: Any, folder: str) -> list[str]:
-    """Runs on each of vLLM's workers. Returns the parameters left as they were, about which vLLM only warns."""
+    """Returns the parameters left as they were, about which vLLM only warns."""
     model = worker.get_model()
     unfilled = {name for name, _ in model.named_parameters()}
     tied = _tied_layers(model)
@@ -20,7 +100,16 @@ def reload(worker: Any, folder: str) -> list[str]:
         worker.reload_weights(weights_path=folder)
     finally:
         model.load_weights = load
+    if worker.device.type == "cpu":
+        _repack_experts(model)
     return sorted(unfilled) + [name for name, owner in tied if not _retie(model, name, owner)]
+
+
+def _repack_experts(model: Any) -> None:
+    """A CPU's kernel reads experts in a layout of its own, which vLLM puts them in only at its start."""
+    for layer in model.modules():
+        if hasattr(layer, "w13_weight") and (kernel := getattr(layer.quant_method, "moe_kernel", None)):
+            kernel.fused_experts.process_weights_after_loading(layer)
 
 
 def _tied_layers(model: Any) -> list[tuple[str, str]]:

@@ -18,8 +18,8 @@ from evalsweep.workers.pool.relay import Pool
 
 def main() -> None:
     connection = child.connect()
-    # Ray's sockets lie in this folder, and the path of a socket is limited to about 100 bytes.
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp"
+    # Ray's sockets lie up to 87 bytes below this folder, and the path of a socket is limited to 107.
+    parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) < 20 else "/tmp"
     pool = Pool(connection, Path(tempfile.mkdtemp(prefix="evalsweep-", dir=parent)))
     inbox: SimpleQueue[Any] = SimpleQueue()
 

@@ -5,22 +5,26 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from evalsweep.workers import devices, embedded
-from evalsweep.workers.actor import Worker
 from evalsweep.workers.environment import NO_TELEMETRY
 from evalsweep.workers.errors import Refused, explain
-from evalsweep.workers.messages import Arrange, Arranged, Command, Connect, Event, Notice, Survey, Surveyed
+from evalsweep.workers.messages import Arrange, Arranged, Command, Connect, Demand, Event, Notice, Survey, Surveyed
 from evalsweep.workers.placement import Node, Placement, place
 from evalsweep.workers.pool import teardown
-from evalsweep.workers.pool.slot import STOP_SECONDS, Slot, run_on
+from evalsweep.workers.pool.demand import Placeholders
+from evalsweep.workers.pool.slot import STOP_SECONDS, RayWorker, Slot, run_on
+from evalsweep.workers.pool.threads import JOB_CONFIG, users_threads
 
 _NODES_SECONDS = 2
+_NO_GPU = (
+    "the Ray cluster has no GPU now, so workers run on its CPUs, which is far slower.\n"
+    "For GPUs, start their nodes first (see `ray status`), or give the head --num-cpus=0 to have them waited for."
+)
 
 
 class Pool:
@@ -33,13 +37,15 @@ class Pool:
         self._worker_env = NO_TELEMETRY | {"TQDM_DISABLE": "1"}
         self._placement: Placement | None = None
         self._arrangement: Arrange | None = None
+        self._users_threads = users_threads(os.environ)
+        self._demand = 0
         self._stopping = False
 
     def report(self, event: Event) -> None:
         with self._sending, contextlib.suppress(OSError):
             self._connection.send(event)
 
-    def handle(self, message: Connect | Survey | Arrange | Command) -> None:
+    def handle(self, message: Connect | Survey | Arrange | Demand | Command) -> None:
         match message:
             case Connect(address, patience):
                 self._join(address) if address else self._start_head()
@@ -49,8 +55,12 @@ class Pool:
             case Arrange(workers, gpus_each):
                 self._arrangement, self._placement = message, place(_nodes(), workers, gpus_each)
                 self.report(Arranged(self._placement.workers, self._placement.nodes))
+                if gpus_each and not self._placement.gpus and not self._embedded:
+                    self.report(Notice(_NO_GPU))
                 if workers is None and not self._embedded:
                     threading.Thread(target=self._follow_nodes, args=(gpus_each,), daemon=True).start()
+            case Demand(workers):
+                self._demand = workers
             case _:
                 assert self._arrangement
                 if message.worker not in self._slots:
@@ -72,12 +82,19 @@ class Pool:
     def _await_nodes(self, patience: float) -> None:
         """Which engine and how many workers suit a cluster is unknown while all its nodes are yet to come."""
         deadline = time.monotonic() + patience
+        # One node with GPUs meets both. An autoscaler that has no such node to offer can still meet the second.
+        for_gpu, for_cpu = Placeholders(), Placeholders()
         while time.monotonic() < deadline and not any(node.cpus or node.gpus for node in _nodes()):
             self.report(Notice("the Ray cluster has no CPU or GPU yet; waiting for a node."))
+            for_gpu.keep(1, num_gpus=1, num_cpus=0)
+            for_cpu.keep(1, num_cpus=1)
             time.sleep(_NODES_SECONDS)
+        for_gpu.withdraw()
+        for_cpu.withdraw()
 
     def _follow_nodes(self, gpus_each: int) -> None:
-        """Add workers as nodes join. Those of a node that leaves wait for another, which an autoscaler can see."""
+        """Add workers as nodes join, and show an autoscaler how many more there is work for."""
+        placeholders = Placeholders()
         while self._placement:
             time.sleep(_NODES_SECONDS)
             with contextlib.suppress(Exception):  # Such as a cluster with no room just now.
@@ -85,6 +102,20 @@ class Pool:
                 if (new.gpus, new.workers) > (old.gpus, old.workers):
                     self._placement = new
                     self.report(Arranged(new.workers, new.nodes))
+            with contextlib.suppress(Exception):  # Such as a head that is restarting.
+                # Without GPUs a worker has a node to itself, so it asks for more CPUs than any node has left.
+                cpus = 0 if gpus_each else max(1, *(node.cpus for node in _nodes()))
+                placeholders.keep(self._missing_workers(), num_gpus=gpus_each, num_cpus=cpus)
+
+    def _missing_workers(self) -> int:
+        """How many workers there is work for, beyond those that the autoscaler knows of."""
+        assert self._placement
+        slots = list(self._slots.values())
+        # The actor of a worker that waits for room is demand in itself.
+        waiting = sum(slot.is_unplaced for slot in slots)
+        if waiting + sum(slot.has_node for slot in slots) < self._placement.workers:
+            return 0  # A worker is about to start, or could be, and a placeholder would take its room.
+        return max(0, self._demand - waiting)
 
     def _start_head(self) -> None:
         self._embedded = True
@@ -93,14 +124,8 @@ class Pool:
         if paths := os.environ.get("PYTHONPATH"):
             os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths.split(os.pathsep))
         # Stops Ray from running the head as part of a job that this process was started by.
-        os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)
-        self._init(
-            address="local",
-            num_cpus=devices.cores(),
-            include_dashboard=False,
-            object_store_memory=1 << 30,
-            _temp_dir=str(self._scratch),
-        )
+        os.environ.pop(JOB_CONFIG, None)
+        self._init(address="local", num_cpus=devices.cores(), include_dashboard=False, object_store_memory=1 << 30)
 
     def _join(self, address: str) -> None:
         try:
@@ -136,10 +161,10 @@ class Pool:
         placement = self._placement
         if placement is None or self._stopping:
             raise Refused("the pool is stopping.")
-        env: Mapping[str, str] = self._worker_env | {"OMP_NUM_THREADS": str(placement.threads)}
+        env = self._worker_env | {"OMP_NUM_THREADS": str(self._users_threads or placement.threads)}
         # A sliver of a CPU keeps a worker off a head that was started with none.
         resources = {"num_gpus": placement.gpus, "num_cpus": 0 if placement.gpus else 0.01}
-        actor: Any = ray.remote(Worker).options(scheduling_strategy="SPREAD", **resources)
+        actor: Any = ray.remote(RayWorker).options(scheduling_strategy="SPREAD", **resources)
         folders = (str(self._scratch), str(Path.cwd())) if self._embedded else (None, None)
         return actor.remote(number, env, *folders)
 
@@ -151,7 +176,7 @@ def _living() -> list[dict[str, Any]]:
 
 
 def _nodes() -> list[Node]:
-    return [Node(int(own["Resources"].get("CPU", 0)), int(own["Resources"].get("GPU", 0))) for own in _living()]
+    return [Node(int(node["Resources"].get("CPU", 0)), int(node["Resources"].get("GPU", 0))) for node in _living()]
 
 
 def _survey() -> Surveyed:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from evalsweep.workers.actor import Worker
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.errors import explain
 from evalsweep.workers.messages import (
@@ -37,6 +38,29 @@ _MOST_DEATHS = 3
 
 class _Hung(Exception):
     pass
+
+
+class RayWorker(Worker):
+    """A worker with what it needs on a Ray cluster."""
+
+    def node_id(self) -> str:
+        import ray
+
+        return str(ray.get_runtime_context().get_node_id())
+
+    def use_hub_token(self, token: str) -> None:
+        """A call goes straight to the actor, whereas Ray's head keeps its first arguments and its `runtime_env`."""
+        os.environ["HF_TOKEN"] = token
+
+
+def _hub_token(commands: list[Command]) -> str | None:
+    """The user's token, from `HF_TOKEN` or `hf auth login`, if these commands may download from the hub."""
+    readers = [command for command in commands if isinstance(command, Hash | Load)]
+    if not any(file.repo for command in readers for file in command.files.values()):
+        return None
+    from huggingface_hub import constants, get_token
+
+    return None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
 
 
 def run_on(node: str, function: Callable[[], T], timeout: float | None) -> T:
@@ -71,6 +95,14 @@ class Slot:
         self._hashing: dict[int, Hash] = {}
         self.commands: SimpleQueue[Command] = SimpleQueue()
         threading.Thread(target=self._serve, daemon=True).start()
+
+    @property
+    def has_node(self) -> bool:
+        return self._node is not None
+
+    @property
+    def is_unplaced(self) -> bool:
+        return self._unplaced
 
     def stop(self) -> None:
         import ray
@@ -125,6 +157,8 @@ class Slot:
                 return []
             if not self._place():
                 commands = []
+        if token := _hub_token(commands):
+            self._actor.use_hub_token.remote(token)
         for command in commands:
             self._watchdog.sent(command)
         reply, replied = self._actor.exchange.remote(commands), False
@@ -144,7 +178,7 @@ class Slot:
         import ray
 
         self._actor = self._start(self._number)
-        node = self._actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+        node = self._actor.node_id.remote()
         if not self._unplaced and not ray.wait([node], timeout=_PLACE_SECONDS)[0]:
             self._give_up_place()
         self._node = ray.get(node)

@@ -65,8 +65,11 @@ class Answerer:
         if read < (len(tokens) if as_ids else guess):
             raise Rejected(f"the server cut the prompt to {read:,} tokens")
         reason = "length" if end.is_capped and not text.is_ended else "stop"
-        response = Response(key, text.text, finish_reason=reason, tokens=end.tokens or 0)
-        return Answered(response, *[read + max(0, response.tokens - 1)] * 2)
+        # A rate is timed from the first piece of text, which comes after any hidden reasoning.
+        written = (end.tokens or 0) - (end.hidden_tokens if self._timing else 0)
+        response = Response(key, text.text, finish_reason=reason, tokens=written)
+        unshared = read + max(0, written - 1)
+        return Answered(response, unshared - end.cached_tokens, unshared)
 
     def _read(self, ask: Ask) -> tuple[Text, End]:
         text, count = Text(ask.sampling, self._end), 0

@@ -37,7 +37,8 @@ class Kobold(OpenAI):
             reply["usage"]["prompt_tokens"],
             reply["usage"]["completion_tokens"],
         )
-        if read < len(tokens) - doubt:
+        # It counts a BOS even for a model whose file says to add none, where newer versions do leave it out.
+        if read < len(tokens) - doubt - 1:
             raise Rejected(f"KoboldCpp cut the prompt to {read:,} of its {len(tokens):,} tokens")
         yield Piece(choice["text"])
         last = self.client.ask("/api/extra/perf")

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalsweep.tasks.requests import Sampling
 from evalsweep.workers.encoding import Span, as_messages
@@ -12,16 +12,35 @@ from evalsweep.workers.servers.client import Client, Rejected
 from evalsweep.workers.servers.kobold import Kobold
 from evalsweep.workers.servers.llama import Llama
 from evalsweep.workers.servers.openai import MALFORMED, Ask, End, OpenAI, Piece
-from evalsweep.workers.servers.served import KOBOLD, LLAMA, OTHER, VLLM, Served, Trace, gap
+from evalsweep.workers.servers.served import KOBOLD, LLAMA, OTHER, VLLM, Fields, Served, Trace, gap
 
 TEXT = "Tide tables list 24 hours, yet the ferry's cook timed her bread by the gulls. Her second oven, built in"
 """Stored traces are answers to this, so it must not change."""
 
 _CHAT = as_messages([{"role": "user", "content": TEXT}])
-_SAMPLING = Sampling(16)
+_BUDGET = 16
 _SOME_IDS = [64, 65, 66, 67]
-_WAYS = [(True, "extended"), (True, "openai"), (True, "basic")]
-_WAYS += [(False, "extended"), (False, "openai"), (False, "reasoning"), (False, "basic")]
+
+
+class _Way(NamedTuple):
+    """A way of asking for an answer. The fields are those of `Served`."""
+
+    completes: bool
+    fields: Fields
+    always_samples: bool = False
+
+
+_WAYS = (
+    _Way(True, "extended"),
+    _Way(True, "openai"),
+    _Way(True, "basic"),
+    _Way(False, "extended"),
+    _Way(False, "openai"),
+    _Way(False, "reasoning"),
+    _Way(False, "basic"),
+    _Way(False, "untuned"),
+    _Way(False, "untuned", always_samples=True),
+)
 
 
 def dialect(client: Client, served: Served) -> OpenAI:
@@ -92,10 +111,10 @@ def _some(entry: Mapping[str, Any], *names: str) -> dict[str, Any]:
 
 def _try_generating(client: Client, served: Served) -> Served:
     faults = []
-    for completes, fields in _WAYS:
-        served = dataclasses.replace(served, completes=completes, fields=fields)  # type: ignore[arg-type]
+    for way in _WAYS:
+        served = dataclasses.replace(served, **way._asdict())
         try:
-            _write(client, served, Sampling(1))
+            _write(client, served, _sampling(served, 1))
             break
         except (Rejected, *MALFORMED) as fault:
             faults.append(str(fault))
@@ -106,7 +125,8 @@ def _try_generating(client: Client, served: Served) -> Served:
         given = client.ask("/tokenize", {"model": served.model, "prompt": TEXT}).get("tokens")
         served = dataclasses.replace(served, tokenizes=bool(given and own.tokenize(TEXT, special=False)))
     with contextlib.suppress(Rejected, *MALFORMED):
-        *_, end = client.retried(lambda: list(own.generate(Ask(_SOME_IDS, Sampling(1))))) if completes else [None]
+        ask = Ask(_SOME_IDS, Sampling(1))
+        *_, end = client.retried(lambda: list(own.generate(ask))) if served.completes else [None]
         # One that reads the list as text would count more tokens.
         served = dataclasses.replace(served, takes_ids=isinstance(end, End) and end.prompt_tokens == len(_SOME_IDS))
     with contextlib.suppress(Rejected, *MALFORMED):
@@ -116,7 +136,7 @@ def _try_generating(client: Client, served: Served) -> Served:
 
 def _try_chatting(client: Client, served: Served) -> Served:
     """Its template is hidden, but shows in the length of a prompt, and in whether the model reasons."""
-    ask = Ask(_CHAT, Sampling(4, think_start="<think>", think_end="</think>"))
+    ask = Ask(_CHAT, dataclasses.replace(_sampling(served, 4), think_start="<think>", think_end="</think>"))
     *pieces, end = client.retried(lambda: list(dialect(client, served).generate(ask)))
     assert isinstance(end, End)
     reasons = "".join(own.text for own in pieces if isinstance(own, Piece)).lstrip().startswith("<think>")
@@ -136,8 +156,15 @@ def _try_scoring(client: Client, served: Served) -> Served:
             if own.score(Span(_SOME_IDS, 2)).logprobs[0] < 0 and len(set(first)) > 2:
                 trace = Trace([round(number, 5) for number in first], round(gap(first, second), 5), None)
                 return dataclasses.replace(served, scores=True, trace=trace)
-    text, again = (_write(client, served, _SAMPLING) for _ in range(2))
+    if served.always_samples:  # Two sampled answers that agree would do so by chance.
+        return dataclasses.replace(served, trace=Trace([], 0, None))
+    text, again = (_write(client, served, Sampling(_BUDGET)) for _ in range(2))
     return dataclasses.replace(served, trace=Trace([], 0, text if text == again else None))
+
+
+def _sampling(served: Served, budget: int) -> Sampling:
+    """The settings of a short probe. A reasoning model may reject a budget that leaves it no room to begin."""
+    return Sampling(_BUDGET if served.fields == "untuned" else budget, temperature=float(served.always_samples))
 
 
 def _write(client: Client, served: Served, sampling: Sampling) -> str:

@@ -11,6 +11,10 @@ LLAMA, KOBOLD, VLLM, OTHER = "llama.cpp", "KoboldCpp", "vLLM", "the server"
 
 TOLERANCE = 0.001
 
+Fields = Literal["extended", "openai", "reasoning", "basic", "untuned"]
+"""Which fields a request may have: vLLM's too, OpenAI's, those of its newer models, those of the oldest servers, or
+those of its newer models without `top_p` and the penalties."""
+
 
 @dataclass(frozen=True, slots=True)
 class Address:
@@ -79,13 +83,16 @@ class Served:
     takes_ids: bool = False
     scores: bool = False
     """Whether it gives exact log-likelihoods."""
-    fields: Literal["extended", "openai", "reasoning", "basic"] = "extended"
-    """Which fields a request may have: vLLM's too, OpenAI's, those of its newer models, or the fewest."""
+    fields: Fields = "extended"
     trace: Trace | None = None
+    always_samples: bool = False
+    """Whether it takes no temperature but 1, as OpenAI's reasoning models do."""
 
     @property
     def unsupported(self) -> tuple[str, ...]:
         """The generation settings that it would refuse, or ignore."""
         if self.kind == KOBOLD:
             return ("frequency_penalty",)
-        return () if self.fields == "extended" else ("top_k", "min_p", "repetition_penalty")
+        names = [] if self.fields == "extended" else ["top_k", "min_p", "repetition_penalty"]
+        names += ["top_p", "presence_penalty", "frequency_penalty"] if self.fields == "untuned" else []
+        return (*names, "temperature") if self.always_samples else tuple(names)
