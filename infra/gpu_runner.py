@@ -1,6 +1,6 @@
 """Builds a test environment in which the makers' vLLM runs its GPU model runner on a CPU.
 
-    python infra/gpu_runner.py .venv-gpu-runner --beside .venv-vllm
+    python infra/gpu_runner.py .venv-runner --beside .venv-vllm
 
 It unpacks the Python of the CUDA wheel, and compiles nothing. The environment of the CPU build lends it the compiled
 kernels and all other packages, and Triton's interpreter runs the runner's own kernels. So the arguments, the scheduler,
@@ -20,6 +20,8 @@ from install import GPU_VLLM, ROOT, pinned, pip_sources, site_packages
 
 # The newest that this vLLM admits, which is what pip gives its users.
 TRANSFORMERS = "transformers==5.25.1"
+# vLLM imports it to read the class of a model that also takes images.
+TORCHVISION = "torchvision==0.28.0"
 
 _VARIABLES = {"TRITON_INTERPRET": "1", "VLLM_TARGET_DEVICE": "cpu"}
 _PATCHES = [
@@ -27,6 +29,8 @@ _PATCHES = [
     ("triton_utils/importing.py", "\nif not HAS_TRITON:\n", "\nif not (HAS_TRITON := True):\n"),
     # A GPU schedules the next step while it computes this one.
     ("platforms/cpu.py", "scheduler_config.async_scheduling = False", "pass"),
+    # The interpreter would take minutes to go through a real vocabulary for each token in pieces of this size.
+    ("v1/worker/gpu/sample/logprob.py", "BLOCK_SIZE=1024,", "BLOCK_SIZE=triton.next_power_of_2(vocab_size),"),
 ]
 
 
@@ -36,8 +40,12 @@ def build(folder: Path, cpu_environment: Path) -> None:
     install = [str(lender), "-m", "uv", "pip", "install", "-q", "--python", str(folder / "bin" / "python")]
     install += pip_sources(lender)
     subprocess.run([*install, TRANSFORMERS, pinned("numpy")], check=True)
-    # These two are installed again for their commands, which must start this environment's Python.
-    subprocess.run([*install, "--no-deps", pinned("pytest"), "-e", str(ROOT)], check=True)
+    # pytest and evalsweep are installed again for their commands, which must start this environment's Python.
+    subprocess.run([*install, "--no-deps", TORCHVISION, pinned("pytest"), "-e", str(ROOT)], check=True)
+    # These describe its compiled operators, which a CPU build of torch cannot load.
+    for name in ("_autograd_registrations.py", "_meta_registrations.py"):
+        (site / "torchvision" / name).unlink()  # uv links it to the copy in its cache.
+        (site / "torchvision" / name).touch()
     _unpack_vllm(lender, site)
     for library in (site_packages(cpu_environment) / "vllm").glob("*.so"):
         (site / "vllm" / library.name).symlink_to(library)

@@ -52,7 +52,7 @@ class Limits:
         elif not self.completes and not is_chat:
             raise Refused(f"{self.server} takes only chats.\nAdd --chat.")
         elif settings := self._settings_to_change(request.sampling):
-            flag = "--gen " + ",".join(f"{name}={value:g}" for name, value in settings.items())
+            flag = " ".join(f"--gen {name}={value:g}" for name, value in settings.items())
             if "temperature" in settings:
                 asked = f"temperature {request.sampling.temperature:g}"
                 raise Refused(f"it asks for {asked}, and {self.server} takes only 1.\nTo sample at 1, add {flag}.")

@@ -2,6 +2,7 @@ import contextlib
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,17 +19,6 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Fail a test that would be skipped.")
-    parser.addoption("--slow-share", metavar="K/N", help="Of the slow tests, run only every Nth, from the Kth on.")
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    if share := config.getoption("--slow-share"):
-        first, count = map(int, share.split("/"))
-        slow = [item for item in items if item.get_closest_marker("slow")]
-        left_out = [item for place, item in enumerate(slow) if place % count != first % count]
-        config.hook.pytest_deselected(items=left_out)
-        items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -79,7 +69,7 @@ def smollm(tmp_path_factory):
 
     wanted = {"allow_patterns": ["*.json", "*.txt", "*.safetensors"], "ignore_patterns": ["*/*"]}
     try:
-        return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", **wanted)
+        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", **wanted))
     except Exception as error:
         pytest.skip(f"needs SmolLM2-135M-Instruct from the Hugging Face hub ({type(error).__name__})")
 

@@ -40,11 +40,10 @@ class Collector(dict):
         self.notices.append(text)
 
 
-def load(folder, window=64, engine="hf", shrink=0, **arguments):
-    sink = Collector()
-    return engine_class(engine)(
-        folder, Settings("float32", window, None, False, (1,), 320, arguments, shrink=shrink), sink
-    ), sink
+def load(folder, window=64, engine="hf", shrink=0, adapter_layers=(), **arguments):
+    adapter = (16 if adapter_layers else None, adapter_layers)
+    settings, sink = Settings("float32", window, None, False, (1,), 320, arguments, *adapter, shrink), Collector()
+    return engine_class(engine)(folder, settings, sink), sink
 
 
 def connect(url, folder=None, **arguments):
@@ -61,6 +60,24 @@ def ask(engine, sink, requests):
     while len(sink) < len(set(requests)):
         engine.step()
     return [sink[request.key()] for request in requests]
+
+
+def transformers_logprobs(model, encoder, requests):
+    """Scores one request at a time, with none of our engines' code."""
+    import torch
+
+    found = []
+    for ((ids, scored),) in encoder.spans(requests):
+        with torch.no_grad():
+            rows = model(torch.tensor([ids])).logits[0, -scored - 1 : -1].log_softmax(1)
+        found.append(rows.gather(1, torch.tensor(ids[-scored:])[:, None]).sum().item())
+    return found
+
+
+def distinct_tokens(encoder, requests):
+    """The size of the prefix tree of what a model must be run on."""
+    inputs = [span.tokens[:-1] for (span,) in encoder.spans(requests)]
+    return len({tuple(ids[: end + 1]) for ids in inputs for end in range(len(ids))})
 
 
 class Asked:

@@ -1,6 +1,7 @@
 """A real Ray cluster of several nodes on loopback, with declared GPUs and a head that has none."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -26,11 +27,16 @@ class Cluster:
         print(gpus, file=self.process.stdin, flush=True)
         return psutil.Process(int(self.process.stdout.readline()))
 
+    def pending_gpus(self):
+        """The GPUs of each request that an autoscaler would see waiting."""
+        print("demand", file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
 
 @contextlib.contextmanager
-def running():
+def running(node_env=()):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        env = os.environ | head_environment(Path(scratch))
+        env = os.environ | dict(node_env) | head_environment(Path(scratch))
         env |= {"PYTHONPATH": str(TESTS / "plugins"), "CUDA_VISIBLE_DEVICES": "0,1,2,3", "RAY_TMPDIR": scratch}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, __file__], env=env, start_new_session=True, **pipes) as process:
@@ -44,6 +50,15 @@ def running():
                         child.kill()
 
 
+def pending_gpus(address):
+    from ray._raylet import GcsClient
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+    waiting = get_cluster_resource_state(GcsClient(address)).pending_resource_requests
+    gpus = [int(entry.request.resources_bundle.get("GPU", 0)) for entry in waiting for _ in range(entry.count)]
+    return sorted(filter(None, gpus))
+
+
 def serve():
     from ray import cluster_utils
 
@@ -52,6 +67,9 @@ def serve():
     cluster.add_node(num_cpus=0, num_gpus=0, include_dashboard=False, _system_config=quick)
     print(cluster.address, flush=True)
     for line in sys.stdin:
+        if line == "demand\n":
+            print(json.dumps(pending_gpus(cluster.address)), flush=True)
+            continue
         node = cluster.add_node(num_cpus=2, num_gpus=int(line))
         raylet = node.all_processes["raylet"][0].process
         # Its workers would take a zombie for a living raylet.

@@ -77,6 +77,8 @@ class Kobold(Server):
 
     context = shown_context = 1024
     last = 0
+    adds_bos = True
+    """1.104 adds none for a model whose file says so, though it still counts one."""
 
     def count(self, text):
         return [1, *(1 if word == "<s>" else words(word)[0] for word in text.replace("<s>", "<s> ").split())]
@@ -105,7 +107,7 @@ class Kobold(Server):
             return 200, None
         if self.busy > 1:
             return 503, {"detail": {"msg": "Server is busy; please try again later.", "type": "service_unavailable"}}
-        prompt = self.count(body["prompt"])[body["max_tokens"] - self.context :]
+        prompt = self.count(body["prompt"])[not self.adds_bos :][body["max_tokens"] - self.context :]
         pieces, _ = write(prompt, body["max_tokens"], body.get("stop", ()))
         self.last = len(pieces)
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(pieces)}
@@ -119,7 +121,7 @@ class Api(Server):
     """With `chat_only`, like a hosted service. Otherwise like vLLM, whose numbers `precision` shifts."""
 
     chat_only, key, precision, context, models, thinks = False, None, 0, 10**6, ("served",), False
-    tokenizes, cap = True, 10**6
+    tokenizes, cap, cached, only_samples = True, 10**6, 0, False
 
     def reply(self, path, body, headers):
         if self.key and headers.get("authorization") != f"Bearer {self.key}":
@@ -132,6 +134,8 @@ class Api(Server):
             return NOT_FOUND
         if self.chat_only and (unknown := body.keys() & {"top_k", "max_tokens"}):
             return 400, {"error": {"message": f"Unknown parameter: {min(unknown)}"}}
+        if self.only_samples and (body["temperature"] != 1 or body.keys() & {"top_p", "presence_penalty", "stop"}):
+            return 400, {"error": {"message": "Unsupported value: only the defaults are supported with this model."}}
         prompt = " ".join(own["content"] for own in body["messages"]) if self.chat_only else body["prompt"]
         prompt = (words(prompt) if isinstance(prompt, str) else prompt)[-self.context :]
         if body.get("echo"):
@@ -144,7 +148,8 @@ class Api(Server):
         choices = [{"delta": {"reasoning_content": "this and that"}}] * self.thinks
         choices += [{"delta": {"content": own}} if self.chat_only else {"text": own} for own in pieces]
         events = [{"choices": [own]} for own in (*choices, {"finish_reason": "length" if capped else "stop"})]
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(pieces)}
         return 200, [
             *events,
-            {"choices": [], "usage": {"prompt_tokens": len(prompt), "completion_tokens": len(pieces)}},
+            {"choices": [], "usage": usage | {"prompt_tokens_details": {"cached_tokens": self.cached}}},
         ]

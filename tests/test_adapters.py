@@ -51,7 +51,6 @@ def test_adapters_run_on_one_loaded_base_and_equal_their_merged_models(user, mod
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_adapter_that_changes_nothing_is_an_error(user, model, engine):
     build_adapter(model, user.folder / "lora" / "step_0", seed=0, trained=False)
     assert "its adapter has no effect" in user.refused("-c", "lora", "-t", "choose", "--engine", engine)

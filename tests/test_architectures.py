@@ -65,6 +65,28 @@ def test_batches_give_what_transformers_gives_for_one_request_alone(tmp_path, fa
             assert response.logprob == pytest.approx(logprobs[-span.scored :].sum().item(), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("Granite", {"logits_scaling": 4.0}),
+        ("Gemma2", {"sliding_window": 8, "head_dim": 32}),
+        ("Mistral", {"sliding_window": 30}),
+    ],
+)
+def test_plain_path_reads_a_long_prompt_in_chunks_with_the_same_result(tmp_path, family, settings):
+    folder = tiny.build_model(tmp_path / family, family=family, **settings)
+    prompt = "What is 1 + 2? #%& " * 9
+    requests = [Request("loglikelihood", prompt, " yes no"), Request("loglikelihood_rolling", prompt)]
+    requests += [Request("generate_until", prompt, sampling=Sampling(6))]
+    engine, sink = load(folder, 256, max_num_batched_tokens=16)
+    widths = []
+    engine._loaded.get_input_embeddings().register_forward_pre_hook(lambda _, ids: widths.append(ids[0].shape[1]))
+    found, expected = ask(engine, sink, requests), ask(*load(folder, 256), requests)
+    assert max(widths) == 16 and list(engine.fallbacks) == ["prefix_sharing"]
+    assert [response.logprob for response in found] == pytest.approx([e.logprob for e in expected], abs=1e-3)
+    assert found[2].text == expected[2].text
+
+
 def test_checkpoints_own_sampling_defaults_do_not_apply(model, tmp_path):
     folder = tiny.copy(model, tmp_path / "opinionated")
     settings = {"do_sample": True, "temperature": 5.0, "repetition_penalty": 3.0, "no_repeat_ngram_size": 1}

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hub
 import psutil
 import pytest
 import ray_cluster
@@ -15,6 +16,7 @@ from user import alive, count_right_responses, finish, read_trace, scripted, wai
 
 from evalsweep.workers.errors import Refused
 from evalsweep.workers.placement import Node, Placement, place
+from evalsweep.workers.pool.threads import JOB_CONFIG, users_threads
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +102,48 @@ def test_node_that_cannot_load_leaves_the_checkpoints_to_the_other(user, model, 
     result = user.call("run", *user.data, "-c", "run", "-t", "choose", "--ray", cluster.address, *flags)
     assert result.stderr.count("could not load") == 1
     assert count_right_responses(user, *checkpoints) == 800
+
+
+@pytest.mark.slow
+def test_autoscaler_sees_demand_for_as_many_workers_as_there_is_work_for(user, model):
+    tiny.training_run(model, user.folder / "run", range(3))
+    (gate := user.folder / "gate").touch()
+    with ray_cluster.running() as cluster:
+        user.env |= cluster.secrets
+        driver = user.launch("-c", "run", "-t", "choose", "--ray", cluster.address, *scripted(gpus=2, gate=gate))
+        wait_for(lambda: cluster.pending_gpus() == [1])
+        cluster.add_node(2)
+        wait_for(lambda: cluster.pending_gpus() == [2, 2])
+        gate.unlink()
+        finish(driver)
+        wait_for(lambda: cluster.pending_gpus() == [])
+
+
+@pytest.mark.slow
+def test_hub_token_and_thread_count_reach_a_joined_clusters_workers_and_are_not_stored(user, model):
+    with hub.serving(user, [tiny.copy(model, user.folder / "hub" / "main")]):
+        nodes = {name: user.env[name] for name in ("HF_ENDPOINT", "HF_HOME")}
+        with ray_cluster.running(nodes) as cluster:
+            cluster.add_node(1)
+            user.env |= cluster.secrets | {"HF_TOKEN": "hf_hunter2", "OMP_NUM_THREADS": "7"}
+            trace = user.folder / "trace"
+            user.run("-c", "tests/trained", "-t", "choose", "--ray", cluster.address, *scripted(trace=trace))
+    assert {(line["hub_token"], line["threads"]) for line in read_trace(trace)} == {("hf_hunter2", "7")}
+    assert not any(b"hunter2" in file.read_bytes() for file in user.store.rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({"OMP_NUM_THREADS": "3"}, 3),
+        ({}, None),
+        ({"OMP_NUM_THREADS": "1", "RAY_RAYLET_PID": "9"}, None),
+        ({"OMP_NUM_THREADS": "1", JOB_CONFIG: '{"runtime_env": {}}'}, None),
+        ({"OMP_NUM_THREADS": "1", JOB_CONFIG: '{"runtime_env": {"env_vars": {"OMP_NUM_THREADS": "5"}}}'}, 5),
+    ],
+)
+def test_users_thread_count_is_told_from_the_one_that_ray_sets(env, expected):
+    assert users_threads(env) == expected
 
 
 def test_auto_takes_vllm_where_it_can_run(user, model, engine):

@@ -1,9 +1,13 @@
 """Datasets and models that come from the hub."""
 
+import hashlib
+
 import hub
 import pytest
 import tiny
 from user import DEFINITIONS, count_right_responses
+
+from evalsweep.workers.files import File, digest_file
 
 
 @pytest.mark.slow
@@ -47,3 +51,24 @@ def test_hub_model_is_the_same_checkpoint_as_its_files_on_disk(user, smollm):
     assert {(row["model"], row["checkpoint"]) for row in user.query("scores", "-c", repo)} == {(repo, "main")}
     user.env["HF_HUB_OFFLINE"] = "1"
     assert user.run(sweep, "--engine", "scripted")["scores"] == outcome["scores"]
+
+
+@pytest.mark.parametrize("through_xet", [False, True])
+def test_large_file_in_the_hubs_cache_is_known_by_the_name_that_its_repository_gives_it(tmp_path, through_xet):
+    blob, snapshot = (
+        tmp_path / "models--a--b" / name for name in (f"blobs/{'a' * 64}", "snapshots/c/model.safetensors")
+    )
+    content = tmp_path / "blobs" / "ff" / ("f" * 64) if through_xet else blob
+    for path in (blob, snapshot, content):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    content.write_bytes(bytes(11 << 20))
+    if through_xet:
+        blob.symlink_to(content)
+    snapshot.symlink_to(f"../../blobs/{blob.name}")
+    assert digest_file(File(str(snapshot))).sha256 == blob.name
+
+
+def test_file_in_any_other_folder_of_blobs_is_hashed(tmp_path):
+    (path := tmp_path / "blobs" / ("a" * 64)).parent.mkdir()
+    path.write_bytes(content := bytes(11 << 20))
+    assert digest_file(File(str(path))).sha256 == hashlib.sha256(content).hexdigest()

@@ -42,7 +42,6 @@ def test_killed_run_repeats_only_its_last_second(user, model):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_killed_run_on_a_real_engine_resumes_to_the_undisturbed_scores(user, model, engine):
     # Sampled, so that an answer would show it if it depended on the worker or on its neighbours.
     arguments = ["-c", model, "-t", "write,choose", "--engine", engine, "--gen", "temperature=0.8", "--gen", "top_k=20"]

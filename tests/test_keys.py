@@ -2,21 +2,24 @@
 
 import dataclasses
 import hashlib
+import json
 from pathlib import Path
 
 import pytest
+import tiny
 
+from evalsweep.orchestrator.corrections import misread_tekken
 from evalsweep.orchestrator.engine_choice import choose_engine, split_arguments
 from evalsweep.orchestrator.layout import fingerprint
 from evalsweep.orchestrator.prepare import task_hash
-from evalsweep.orchestrator.probe import Facts
+from evalsweep.orchestrator.probe import Facts, Probe, TokenizerSource
 from evalsweep.orchestrator.serving import Serving
 from evalsweep.orchestrator.single_files import parts
 from evalsweep.orchestrator.spec import CheckpointSpec
 from evalsweep.tasks.catalog import Catalog
 from evalsweep.tasks.requests import Request, Sampling
 from evalsweep.tasks.samples import Sample
-from evalsweep.workers.files import Digest
+from evalsweep.workers.files import Digest, File
 from evalsweep.workers.servers.probing import TEXT
 
 FACTS = Facts("llama", "bfloat16", 8192, 8192, False, 1000, [0], None, None, None, "model")
@@ -107,3 +110,42 @@ def test_window_enters_the_key_where_positions_are_scaled_by_it():
     scaled = dataclasses.replace(FACTS, depends_on_window=True)
     assert engine_key("vllm", scaled, max_model_len=4096) != engine_key("vllm", scaled, max_model_len=8192)
     assert engine_key("vllm", scaled, max_model_len=8192) == engine_key("vllm", scaled)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+
+
+@pytest.mark.parametrize(
+    ("engine", "family", "theta", "overrides", "moves"),
+    [
+        ("vllm", "Qwen3", 5e6, {"rope_scaling": YARN}, True),
+        ("vllm", "Llama", 5e5, {"rope_parameters": YARN}, True),
+        ("vllm", "Llama", 5e5, {"rope_theta": 1e6}, True),
+        ("vllm", "Qwen3", 1e6, {"rope_scaling": YARN}, False),
+        ("vllm", "Qwen3", 5e6, {"rope_parameters": YARN | {"rope_theta": 5e6}}, False),
+        ("vllm", "Qwen3", 5e6, {"rms_norm_eps": 1e-5}, False),
+        ("hf", "Qwen3", 5e6, {"rope_scaling": YARN}, False),
+    ],
+)
+def test_key_moves_only_where_vllm_lost_part_of_a_rope_override(tmp_path, engine, family, theta, overrides, moves):
+    tiny.build_model(tmp_path, family=family, rope_parameters={"rope_type": "default", "rope_theta": theta})
+    source = TokenizerSource({path.name: File(str(path)) for path in tmp_path.iterdir()}, "tiny", False, None)
+    released = {"dtype": "float32", "engine": engine, "hf_overrides": overrides, "revision": 1}
+    identity = released | {"corrections": ["rope_overrides"]} if moves else released
+    text = json.dumps(identity, sort_keys=True, separators=(",", ":"))
+    assert engine_key(engine, Probe(source, None, overrides).run(), hf_overrides=overrides) == sha256(text)[:32]
+
+
+@pytest.mark.parametrize(
+    ("files", "model_type", "moves"),
+    [
+        (["tekken.json", "tokenizer.json"], "mistral3", True),
+        (["tekken.json"], "llama", True),
+        (["tekken.json", "tokenizer.json"], "llama", False),
+        (["tokenizer.json"], "mistral", False),
+    ],
+)
+def test_key_moves_only_where_tekken_could_be_misread(files, model_type, moves):
+    facts = dataclasses.replace(FACTS, misread_tekken=misread_tekken(files, model_type))
+    corrections = '"corrections":["tekken"],' if moves else ""
+    assert engine_key("hf", facts) == sha256(f'{{{corrections}"dtype":"bfloat16","engine":"hf","revision":1}}')[:32]

@@ -229,7 +229,6 @@ def test_budget_as_large_as_the_window_keeps_the_whole_prompt():
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_real_engine_reasons_past_a_stop_string_and_more_repeats_compute_only_those(tmp_path, invented, model, engine):
     user = User(tmp_path, invented)
     arguments = ["-c", model, "-t", "gpqa:diamond", "--limit", 3, "--engine", engine, "--think-end", "e"]

@@ -41,7 +41,7 @@ def test_every_task_has_lm_evals_first_samples_and_each_length_is_a_result(tmp_p
     hotpot = mirror / "ruler" / "hotpot_dev_distractor_v1.json"
     hotpot.write_text(json.dumps(json.loads(hotpot.read_text()) * 2))
     lengths = dict.fromkeys(NAMES, 1024) | {"ruler_qa_hotpot": 2048}
-    job = {"mirror": str(mirror), "tokenizer": smollm, "lengths": lengths, "limit": 3}
+    job = {"mirror": str(mirror), "tokenizer": str(smollm), "lengths": lengths, "limit": 3}
     (tmp_path / "job.json").write_text(json.dumps(job))
     command = [sys.executable, TESTS / "ruler_reference.py", "job.json", "expected.json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -247,6 +247,37 @@ def test_hosted_api_takes_chats_and_its_key_is_stored_nowhere(serve, user):
     assert not any(b"hunter" in file.read_bytes() for file in user.store.rglob("*") if file.is_file())
 
 
+def test_model_that_only_samples_refuses_a_greedy_task_with_a_remedy_that_works(serve, user):
+    arguments = (
+        "-c",
+        "served",
+        "-t",
+        "write",
+        "--limit",
+        2,
+        "--chat",
+        *at(serve(Api, chat_only=True, only_samples=True)),
+    )
+    error = user.refused(*arguments)
+    assert "it asks for temperature 0" in error
+    remedy = error.partition(", add ")[2].strip().removesuffix(".").split()
+    assert user.run(*arguments, *remedy)["requests"]["computed"] == 2
+
+
+def test_tokens_that_a_server_had_cached_do_not_count_as_computed(serve):
+    engine, sink = connect((server := serve(Api)).url)
+    counts = []
+    for server.cached in (0, 3):
+        sink.tokens = 0
+        ask(engine, sink, [asking("a b c d e", 2)])
+        counts.append(sink.tokens)
+    assert counts == [6, 3]
+
+
+def test_kobold_that_adds_no_bos_is_not_taken_to_have_cut_the_prompt(serve):
+    assert ask(*connect(serve(Kobold, adds_bos=False).url), [asking("a b c", 2)])[0].text == " 3 tokens"
+
+
 @pytest.mark.slow
 def test_servers_share_work_but_not_with_another_precision_of_the_same_weights(serve, user, model, finished):
     first, second, fp8 = (serve(Api, tokenizes=False, delay=0.3 * (not own), precision=own) for own in (0, 0, 0.05))

@@ -187,6 +187,7 @@ def test_failed_swap_falls_back_to_a_new_engine_and_no_swap_never_tries(user, mo
     failed, untried = user.call(*arguments), user.call(*arguments, "--no-swap", "--force")
     assert "run@1 could not be swapped in (RuntimeError: scripted failure)" in failed.stderr
     assert "swapped" not in untried.stderr
+    assert [len(json.loads(result.stdout)["fallbacks"]) for result in (failed, untried)] == [1, 0]
     for result in (failed, untried):
         assert json.loads(result.stdout)["engines"] == {"starts": 2, "swaps": 0}
 

@@ -1,12 +1,18 @@
 """Encoding, fitting the window, and decoding."""
 
+import functools
+import itertools
+import random
+import threading
+
 import pytest
 import tiny
+from direct import ask, load
 
 from evalsweep.tasks.requests import Request, Sampling
 from evalsweep.workers import positions
-from evalsweep.workers.decoding import Answer
-from evalsweep.workers.encoding import Encoder, fit
+from evalsweep.workers.decoding import Answer, Text
+from evalsweep.workers.encoding import Encoder, fit, load_tokenizer
 from evalsweep.workers.errors import Refused
 
 BOS, EOS = 0, 1
@@ -47,6 +53,70 @@ def test_rolling_windows_are_those_of_lm_eval_on_vllm(encoder, length):
     expected = [make_disjoint_window(pair) for pair in get_rolling_token_windows(tokens, BOS, 14, 1)]
     assert encoder.spans([request])[0] == [(before + scored, len(scored)) for before, scored in expected]
     assert (request.window is None) == (len(expected) == 1)
+
+
+PIECES = [
+    "What",
+    " is",
+    " 12",
+    "3",
+    " ",
+    "  ",
+    "\n",
+    "\n\n",
+    "Answer:",
+    "'s",
+    "é",
+    "日本",
+    "<s>",
+    "-" * 70,
+    "a" * 90,
+    "?",
+]
+
+
+def few_shot_requests(rng):
+    def text(most):
+        return "".join(rng.choices(PIECES, k=rng.randrange(most)))
+
+    block = text(120)
+    prompts = [block + text(12) for _ in range(5)]
+    requests = [Request("loglikelihood", prompt, text(4) + "x") for prompt in prompts for _ in range(3)]
+    return [*requests, *map(generation, prompts)]
+
+
+def assert_splicing_changes_no_token(tokenizer):
+    rng = random.Random(0)
+    for requests in (few_shot_requests(rng) for _ in range(150)):
+        assert Encoder(tokenizer).spans(requests) == Encoder(tokenizer, splices=False).spans(requests)
+
+
+@pytest.mark.parametrize("sentencepiece", [False, True])
+def test_context_that_is_tokenised_once_gives_the_tokens_of_each_whole_text(sentencepiece):
+    assert_splicing_changes_no_token(tiny.build_tokenizer(sentencepiece=sentencepiece))
+
+
+def test_so_does_a_real_tokenizer(smollm):
+    assert_splicing_changes_no_token(load_tokenizer(smollm, trust_remote_code=False))
+
+
+def test_few_shot_block_is_tokenised_once_for_all_questions_and_choices(monkeypatch):
+    encoder, lengths = Encoder(tiny.build_tokenizer()), []
+    tokenise = encoder._tokens
+    monkeypatch.setattr(
+        encoder, "_tokens", lambda texts, special: lengths.extend(map(len, texts)) or tokenise(texts, special)
+    )
+    block = "What is 1 + 2?\nAnswer: 3\n\n" * 200
+    encoder.spans([Request("loglikelihood", f"{block}What is {n}?", f" {m}") for n in range(20) for m in range(4)])
+    assert sum(length >= len(block) for length in lengths) == 1
+
+
+def test_tokenising_is_off_the_thread_that_steps_the_engine(model, monkeypatch):
+    engine, sink = load(model)
+    spans, threads = engine.encoder.spans, []
+    monkeypatch.setattr(engine.encoder, "spans", lambda given: threads.append(threading.get_ident()) or spans(given))
+    ask(engine, sink, [generation("What is")])
+    assert threads and threading.get_ident() not in threads
 
 
 def test_budget_shrinks_before_a_prompt_is_cut(encoder):
@@ -102,6 +172,34 @@ def answer(tokenizer, tokens, sampling, prompt=(BOS,)):
 )
 def test_answer_ends_where_it_should(encoder, written, sampling, expected):
     assert answer(encoder.tokenizer, encoder.tokenizer.encode(written, add_special_tokens=False), sampling) == expected
+
+
+def first_end(pieces, sampling):
+    """Searches the whole text after every piece. Returns how many pieces it takes to end, and the text that is kept."""
+    start = None
+    for count, whole in enumerate(itertools.accumulate(pieces), 1):
+        _, reasoned, after = whole.partition(sampling.think_end)
+        if start is None and not sampling.is_reasoning(whole) and (after.strip() or not reasoned):
+            start = len(whole) - len(after.lstrip()) if reasoned else 0
+        if start is not None and any(stop in whole[start:] for stop in sampling.stop):
+            kept = functools.reduce(lambda text, stop: text.partition(stop)[0], sampling.stop, whole[start:])
+            return count, whole[:start] + kept
+    return len(pieces), whole
+
+
+def test_searching_each_piece_once_ends_an_answer_where_searching_it_all_would():
+    rng = random.Random(0)
+    for _ in range(3000):
+        stops = tuple(rng.sample(["\n\n", "ab", "b a", "t>a"], rng.randrange(1, 3)))
+        whole = rng.choice(["", "<t>", "\n<t>"]) + "".join(rng.choices(["a", "b", " ", "\n", "</t>", "</"], k=14))
+        cuts = sorted(rng.sample(range(1, len(whole)), 8))
+        pieces = [whole[start:end] for start, end in itertools.pairwise([0, *cuts, None])]
+        sampling = Sampling(99, stops, think_start="<t>", think_end="</t>")
+        text, count = Text(sampling, ""), 0
+        while count < len(pieces) and not text.is_ended:
+            text.write(pieces[count])
+            count += 1
+        assert (count, text.text) == first_end(pieces, sampling), (pieces, stops)
 
 
 def test_sentencepiece_answer_keeps_its_leading_space():

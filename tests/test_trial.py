@@ -19,7 +19,6 @@ def test_text_that_may_begin_a_stop_string_is_held_back():
     assert shown == ["one", "one", "one", "one\nQuite", "one\nQuite</b>", "one\nQuite</b>"]
 
 
-@pytest.mark.long
 def test_generate_gives_a_sweeps_answer_with_its_ids_and_leaves_no_store(finished, tmp_path, engine):
     sample = next(own for own in finished[2].query("samples", "-c", "math@20", "-t", "write") if own["responses"][0])
     user, (request,) = User(tmp_path, None), sample["requests"]

@@ -1,9 +1,14 @@
 """`doctor` and `gc`."""
 
 import json
+import sqlite3
 
 import pytest
 import tiny
+
+from evalsweep.orchestrator import InputError, versions
+from evalsweep.orchestrator.store.database import Database
+from evalsweep.workers import devices
 
 
 def copied(returning, model):
@@ -13,15 +18,38 @@ def copied(returning, model):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_doctor_checks_the_machine_and_finds_a_damaged_file(returning, engine):
     file = next(returning.store.glob("results/*/*.parquet"))
     file.write_bytes(file.read_bytes()[:100])
     found = {row["check"]: row for row in json.loads(returning.call("doctor", "--format", "json", status=1).stdout)}
-    assert list(found) == ["GPUs", "vLLM", "Ray", "shared memory", "filesystem", "database", "files"]
+    assert list(found) == [
+        "versions",
+        "SQLite",
+        "GPUs",
+        "vLLM",
+        "Ray",
+        "shared memory",
+        "filesystem",
+        "database",
+        "files",
+    ]
     assert [name for name, row in found.items() if row["state"] == "failed"] == ["files"]
     assert file.name in found["files"]["detail"]
     assert "1 node(s)" in found["Ray"]["detail"] and f"takes {engine}" in found["Ray"]["detail"]
+
+
+def test_library_outside_its_tested_range_is_named_with_the_command_that_mends_it(monkeypatch):
+    assert versions.untested() == []
+    installed = devices.version
+    monkeypatch.setattr(devices, "version", lambda name: {"vllm": "0.99.0"}.get(name) or installed(name))
+    assert versions.untested() == ['vllm 0.99.0 is outside the tested range: run `pip install "vllm>=0.32,<0.36"`.']
+
+
+def test_old_sqlite_is_refused_before_a_store_is_touched(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 31, 1))
+    with pytest.raises(InputError, match=r"SQLite 3\.31\.1, and a store needs 3\.32"):
+        Database(tmp_path / "store", create=True)
+    assert not (tmp_path / "store").exists()
 
 
 def overwrite(start):

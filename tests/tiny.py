@@ -10,6 +10,8 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant] {% endif %}"
 )
+SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIZES |= {"num_key_value_heads": 1, "max_position_embeddings": 2048, "initializer_range": 0.1}
 
 
 def build_tokenizer(*, sentencepiece=False):
@@ -36,10 +38,8 @@ def build_model(folder, *, seed=0, family="Llama", **settings):
     import torch
     import transformers
 
-    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"num_key_value_heads": 1, "max_position_embeddings": 2048, "initializer_range": 0.1}
     config = getattr(transformers, f"{family}Config")(
-        vocab_size=320, bos_token_id=0, eos_token_id=1, **sizes | settings
+        vocab_size=320, bos_token_id=0, eos_token_id=1, **SIZES | settings
     )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)

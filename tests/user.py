@@ -86,6 +86,14 @@ def finish(process, status=0):
     return json.loads(stdout)
 
 
+def pretend_gpu(user, folder):
+    """Gives the user an nvidia-smi that lists a GPU, which the tests' torch cannot use."""
+    (folder / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA H100\n")
+    (folder / "nvidia-smi").chmod(0o755)
+    user.env["PATH"] = f"{folder}{os.pathsep}{user.env['PATH']}"
+    del user.env["CUDA_VISIBLE_DEVICES"]
+
+
 def scripted(**arguments):
     pairs = (("--engine-arg", f"{name}={value}") for name, value in arguments.items())
     return ["--engine", "scripted", *(word for pair in pairs for word in pair)]

@@ -33,7 +33,9 @@ def load_config(folder: Path, overrides: Mapping[str, Any], *, trust_remote_code
     if vllm_build() and needs_vllm(folder, trust_remote_code=trust_remote_code):
         from vllm.transformers_utils.config import get_config
 
-        config = get_config(str(folder), trust_remote_code)
+        # Left to itself, vLLM tells Mistral's format by the weights, which the driver's folder lacks.
+        config_format = "hf" if (folder / "config.json").exists() else "mistral"
+        config = get_config(str(folder), trust_remote_code, config_format=config_format)
     else:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
     # Given to `from_pretrained`, an override of RoPE is ignored, or drops the rest of RoPE's settings.

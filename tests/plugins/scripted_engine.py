@@ -98,6 +98,7 @@ class Scripted(Engine):
         if "trace" in arguments:
             line = {"key": key, "tokens": tokens, "time": time.time(), "pid": os.getpid(), "weights": self.weights}
             line |= {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "raylet": os.getppid()}
+            line |= {"threads": os.environ.get("OMP_NUM_THREADS"), "hub_token": os.environ.get("HF_TOKEN")}
             with Path(arguments["trace"]).open("a") as trace:
                 trace.write(json.dumps(line) + "\n")
         self.answered += 1
