@@ -98,7 +98,6 @@ def write_tekken(folder):
     return folder
 
 
-@pytest.mark.vllm
 @pytest.mark.runner
 def test_tekken_file_beside_a_tokenizer_changes_no_token_and_no_template(tmp_path):
     folder = tiny.build_model(tmp_path, family="Mistral", sliding_window=None)
@@ -134,7 +133,6 @@ def save_as_mistral(model, folder):
     return write_tekken(folder)
 
 
-@pytest.mark.vllm
 @pytest.mark.runner
 def test_folder_in_mistrals_own_format_scores_as_the_same_weights_do_in_transformers(user, tmp_path):
     from transformers import AutoModelForCausalLM

@@ -103,6 +103,8 @@ class Verification:
 
     def _check_device(self) -> bool:
         wanted = self._job.engine.gpus
+        if self._on_gpus:
+            self._trial.restart()  # Reading the config may have started CUDA, which fixes the GPUs that it sees.
         usable, fault = self._call(engine_side.take_gpus, wanted)
         self._on_gpus = usable > 0
         names = ", ".join(dict.fromkeys(devices.gpu_names())) or "of an unknown kind"

@@ -62,6 +62,8 @@ class Requests:
             single = [own for own in readings if own.job.scored == 1 and self._share_prefixes]
             for start in range(0, len(single), _MOST_TOKEN_IDS):
                 self._ask_next_token(single[start : start + _MOST_TOKEN_IDS], len(context))
+            if self._use_cache and not single and not _takes_logprob_start(self._engine):
+                self._fill_cache(context)
             for reading in readings:
                 if reading.job.scored > 1 or not self._share_prefixes:
                     # With a context this short, the cache could only reach into what must be computed.
@@ -86,6 +88,18 @@ class Requests:
         self._readers[name] = read
         self._longest = max(self._longest, len(tokens))
         self._engine.add_request(name, {"prompt_token_ids": tokens}, parameters, lora_request=self._adapter)
+
+    def _fill_cache(self, context: Sequence[int]) -> None:
+        """Computes the context's whole blocks. As part of a choice, each of their tokens would get logits too."""
+
+        def read(output: Any) -> bool:
+            self._sink.count(length - (output.num_cached_tokens or 0))
+            return True
+
+        # vLLM always computes a prompt's last token, and for its sake would compute a whole block again.
+        block = self._engine.vllm_config.cache_config.block_size
+        if (length := (len(context) - 1) // block * block + 1) > 1:
+            self._add(list(context[:length]), _scoring(), read)
 
     def _ask_next_token(self, readings: Sequence[_Reading], position: int) -> None:
         """One request scores the token at this position for all these jobs, which agree before it."""

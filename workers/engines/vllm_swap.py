@@ -46,7 +46,8 @@ class Swapper:
     def _erase_and_reload(self, folder: Path) -> None:
         before = self._probe()
         self._engine.collective_rpc(erase_experts)
-        if self._probe() == before:
+        # A GPU's rounding can differ from one call to the next, so a mere difference would prove nothing.
+        if self_check.agree(before, self._probe(), self._settings):
             raise Refused("vLLM computes with a copy of the experts, which a reload may not reach")
         self._reload(folder)
 
