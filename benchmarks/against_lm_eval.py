@@ -8,8 +8,9 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-from timing import EVALSWEEP, ROOT, timed
+from timing import ROOT, timed
 
 DATA = Path(os.environ.get("DATA_DIR") or ROOT.parent / "shared" / "data")
 ENGINES = os.environ.get("ENGINES", "hf,vllm").split(",")
@@ -19,6 +20,13 @@ VLLM_ARGUMENTS = (
 )
 VLLM_ENV = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 VLLM_ENV |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "TORCHDYNAMO_DISABLE": "1"}
+PINNED, NEWEST, RUNNER = (ROOT / name / "bin" for name in (".venv-vllm", ".venv-newest", ".venv-runner"))
+
+
+class Work(NamedTuple):
+    tasks: str
+    limit: int
+    shots: int
 
 
 def blend(folder, count):
@@ -39,50 +47,53 @@ def blend(folder, count):
     return checkpoints
 
 
-def lm_eval(checkpoint, backend, batch, tasks, limit, shots):
-    """Its time, and its scores."""
+def lm_eval(programs, checkpoint, backend, batch, work):
+    """Returns its time and its scores."""
     arguments = f"pretrained={checkpoint},dtype=float32" + (f",{VLLM_ARGUMENTS}" if backend == "vllm" else "")
     with tempfile.TemporaryDirectory() as output:
-        command = [sys.executable, Path(__file__).with_name("lm_eval_on_mirror.py"), DATA, "--model", backend]
-        command += ["--model_args", arguments, "--tasks", tasks, "--limit", limit, "--num_fewshot", shots]
-        command += ["--batch_size", batch, "--output_path", output, *(["--device", "cpu"] if backend == "hf" else [])]
+        command = [programs / "python", Path(__file__).with_name("lm_eval_on_mirror.py"), DATA, "--model", backend]
+        command += ["--model_args", arguments, "--tasks", work.tasks, "--limit", work.limit]
+        command += ["--num_fewshot", work.shots, "--batch_size", batch, "--output_path", output]
+        command += ["--device", "cpu"] if backend == "hf" else []
         seconds = timed(command, output, VLLM_ENV if backend == "vllm" else None).seconds
         return seconds, json.loads(next(Path(output).rglob("results*.json")).read_text())["results"]
 
 
-def loop(checkpoints, backend, batches, *work):
+def loop(programs, checkpoints, backend, batches, work):
     """Each batch size is tried on the first checkpoint. Only the fastest is counted, and used for the rest."""
-    tried = {batch: lm_eval(checkpoints[0], backend, batch, *work) for batch in batches}
+    tried = {batch: lm_eval(programs, checkpoints[0], backend, batch, work) for batch in batches}
     best = min(tried, key=lambda batch: tried[batch][0])
-    runs = [tried[best], *(lm_eval(checkpoint, backend, best, *work) for checkpoint in checkpoints[1:])]
-    seconds = sum(own for own, _ in runs)
-    trials = ", ".join(f"{batch}: {own:.0f} s" for batch, (own, _) in tried.items())
-    print(f"lm-eval on {backend}: {seconds:.0f} s, at batch size {best} (first checkpoint at {trials})", flush=True)
-    return seconds, [scores for _, scores in runs]
+    runs = [tried[best], *(lm_eval(programs, checkpoint, backend, best, work) for checkpoint in checkpoints[1:])]
+    times = [round(seconds) for seconds, _ in runs]
+    trials = ", ".join(f"{batch}: {seconds:.0f} s" for batch, (seconds, _) in tried.items())
+    print(f"lm-eval on {backend}: {times} s, at batch size {best} (first checkpoint at {trials})", flush=True)
+    return sum(seconds for seconds, _ in runs), [scores for _, scores in runs]
 
 
-def compare(folder, count, batches, tasks, limit, shots):
-    """Returns, per engine, our outcome, our time and lm-eval's time."""
-    checkpoints, found = blend(folder, count), {}
-    for engine in ENGINES:
-        command = [EVALSWEEP, "run", "-c", "blend", "-t", tasks, "--limit", limit, "--fewshot", shots, "--json"]
-        ours = timed(
-            [*command, "--engine", engine, "--engine-arg", "dtype=float32", "--data-dir", DATA, "--store", engine],
-            folder,
-        )
-        spent = {name: round(seconds) for name, seconds in ours.outcome["seconds"].items()}
-        print(f"evalsweep on {engine}: {ours.seconds:.0f} s, {spent}, {ours.outcome['engines']}", flush=True)
-        seconds, scores = loop(checkpoints, engine, batches if engine == "hf" else ["auto"], tasks, limit, shots)
-        for row in ours.outcome["scores"]:
-            expected = scores[row["step"]][row["task"]][f"{row['metric']},{row['filter']}"]
-            if not math.isclose(row["value"], expected, rel_tol=1e-3):
-                sys.exit(f"The scores differ: lm-eval has {expected} for {row}")
-        print(
-            f"on {engine}: {seconds / ours.seconds:.2f} times faster; all {len(ours.outcome['scores'])} scores agree",
-            flush=True,
-        )
-        found[engine] = ours.outcome, ours.seconds, seconds
-    return found
+def sweep(programs, folder, engine, work):
+    command = [programs / "evalsweep", "run", "-c", "blend", "-t", work.tasks, "--limit", work.limit, "--json"]
+    command += ["--fewshot", work.shots, "--engine", engine, "--engine-arg", "dtype=float32"]
+    ours = timed([*command, "--data-dir", DATA, "--store", engine], folder)
+    if fallbacks := ours.outcome["fallbacks"]:
+        sys.exit(f"A shortcut was off: {fallbacks}")
+    spent = {name: round(seconds) for name, seconds in ours.outcome["seconds"].items()}
+    print(f"evalsweep on {engine}: {ours.seconds:.0f} s, {spent}, {ours.outcome['engines']}", flush=True)
+    return ours
+
+
+def compare(folder, engine, count, batches, work, *, programs=PINNED, stride=1):
+    """lm-eval runs on every `stride`th checkpoint, and its time is scaled to all. Returns our outcome."""
+    checkpoints = blend(folder, count)
+    ours = sweep(programs, folder, engine, work)
+    seconds, scores = loop(programs, checkpoints[::stride], engine, batches if engine == "hf" else ["auto"], work)
+    rows = [row for row in ours.outcome["scores"] if row["step"] % stride == 0]
+    for row in rows:
+        expected = scores[row["step"] // stride][row["task"]][f"{row['metric']},{row['filter']}"]
+        if not math.isclose(row["value"], expected, rel_tol=1e-3):
+            sys.exit(f"The scores differ: lm-eval has {expected} for {row}")
+    ratio = stride * seconds / ours.seconds
+    print(f"on {engine}: {ratio:.2f} times faster than {stride * seconds:.0f} s; {len(rows)} scores agree", flush=True)
+    return ours.outcome
 
 
 def distinct_tokens(folder, store):
@@ -99,19 +110,31 @@ def distinct_tokens(folder, store):
     return sum(len(own) - shared_length(before, own) for before, own in itertools.pairwise([[], *inputs]))
 
 
+def print_tokens(folder, engine, count, outcome):
+    computed, distinct = outcome["tokens"]["computed"], count * distinct_tokens(folder, engine)
+    alone = computed + outcome["tokens"]["saved"]
+    print(f"{computed:,} tokens computed of {distinct:,} distinct, {computed / distinct:.2f} times; {alone:,} unshared")
+
+
 def choices(folder):
-    found = compare(folder, 8, [1, 4, 16], "mmlu_anatomy,arc_easy", 16, 5)
-    ours, theirs = (min(own[place] for own in found.values()) for place in (1, 2))
-    print(f"faster engine against faster backend: {theirs / ours:.2f} times faster")
-    distinct = 8 * distinct_tokens(folder, ENGINES[0])
-    for engine, (outcome, _, _) in found.items():
-        computed = outcome["tokens"]["computed"]
-        print(f"on {engine}: {computed:,} tokens computed of {distinct:,} distinct, {computed / distinct:.2f} times")
+    work = Work("mmlu_anatomy,arc_easy", 16, 5)
+    for engine in ENGINES:
+        count, settings = (8, {"programs": NEWEST}) if engine == "hf" else (32, {"stride": 8})
+        outcome = compare(folder / engine, engine, count, [1, 4, 16], work, **settings)
+        print_tokens(folder / engine, engine, count, outcome)
+
+
+def runner_tokens(folder):
+    """Only tokens are counted, since Triton's interpreter says nothing of a GPU's speed."""
+    blend(folder, 1)
+    print_tokens(folder, "vllm", 1, sweep(RUNNER, folder, "vllm", Work("arc_easy", 16, 5)).outcome)
 
 
 def generation(folder):
-    compare(folder, 4, [4, 8], "gsm8k", 8, 5)
+    for engine in ENGINES:
+        compare(folder / engine, engine, 4, [4, 8], Work("gsm8k", 8, 5))
 
 
 def unshared(folder):
-    compare(folder, 1, [4, 16], "lambada_openai", 500, 0)
+    for engine in ENGINES:
+        compare(folder / engine, engine, 1, [4, 16], Work("lambada_openai", 500, 0))

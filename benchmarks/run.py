@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import against_lm_eval
+import engine_thread
 import history
 import long_context
 import overhead
@@ -16,6 +17,8 @@ from evalsweep.workers.environment import NO_TELEMETRY
 
 BENCHMARKS = {
     "choices": against_lm_eval.choices,
+    "runner-tokens": against_lm_eval.runner_tokens,
+    "engine-thread": engine_thread.measure,
     "generation": against_lm_eval.generation,
     "unshared": against_lm_eval.unshared,
     "ruler": long_context.ruler,
