@@ -42,14 +42,11 @@ test-slurm: setup
 soak: setup
 	.venv/bin/pytest -m soak -s
 
-# mypy cannot follow setuptools' mapping of folders to packages, so it is given a folder of links.
 lint: setup
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	mkdir -p build/types/evalsweep
-	for name in orchestrator tasks workers; do ln -sfn ../../../$$name build/types/evalsweep/$$name; done
-	cd build/types && ../../.venv/bin/mypy --config-file ../../pyproject.toml -p evalsweep
-	.venv/bin/mypy --scripts-are-modules --no-explicit-package-bases infra/install.py infra/gpu_runner.py
+	.venv/bin/mypy
+	.venv/bin/mypy --scripts-are-modules infra/install.py infra/gpu_runner.py
 	.venv/bin/lint-imports --no-logo
 
 # BENCH names the ones to run, as in `make bench BENCH="choices rerun"`. By default all run, which takes over an hour.
@@ -57,7 +54,7 @@ bench: setup-runner setup-newest
 	.venv-vllm/bin/python benchmarks/run.py $(BENCH)
 
 docs: setup
-	.venv/bin/python tests/command_reference.py > docs/commands.md
+	.venv/bin/python tests/support/command_reference.py > docs/commands.md
 
 setup: .venv/.installed
 setup-vllm: .venv-vllm/.installed

@@ -27,12 +27,12 @@ class Stopwatch:
 def measure(folder):
     """The model is tiny, to spare the time of computing. The tokenizer is SmolLM2's, and the questions are real."""
     sys.path.append(str(ROOT / "tests"))
-    import tiny
-    from direct import Asked, Collector, ask
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
     from evalsweep.workers.engines import engine_class
     from evalsweep.workers.engines.base import Settings
+    from support import tiny
+    from support.direct import Asked, Collector, ask
 
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M")
     samples = Asked("mmlu_anatomy", tokenizer, DATA, fewshot=5).samples

@@ -8,10 +8,9 @@ import time
 
 from timing import EVALSWEEP, timed
 
-from evalsweep.orchestrator import sealed, shards
-from evalsweep.orchestrator.records import Record
-from evalsweep.orchestrator.store import results, runs
+from evalsweep.orchestrator.store import results, runs, sealed, shards
 from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.store.records import Record
 from evalsweep.tasks.keys import digest
 from evalsweep.tasks.requests import Request, Response
 from evalsweep.tasks.samples import Sample, freeze

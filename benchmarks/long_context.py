@@ -37,7 +37,9 @@ def ruler(folder):
     job = {"mirror": mirror, "tokenizer": checkpoints[0], "limit": LIMIT}
     job["lengths"] = dict.fromkeys(TASKS.split(","), LENGTH)
     (folder / "job.json").write_text(json.dumps(job, default=str))
-    theirs = timed([sys.executable, ROOT / "tests" / "ruler_reference.py", "job.json", "theirs.json"], folder, env)
+    theirs = timed(
+        [sys.executable, ROOT / "tests" / "support" / "ruler_reference.py", "job.json", "theirs.json"], folder, env
+    )
 
     expected = {prompt for own in json.loads((folder / "theirs.json").read_text()).values() for prompt, _ in own}
     if (ours := prompts(folder / ".evalsweep")) != expected:

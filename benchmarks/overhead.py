@@ -7,13 +7,13 @@ import time
 
 from timing import EVALSWEEP, ROOT, timed
 
-ENV = {"PYTHONPATH": str(ROOT / "tests" / "plugins")}
+ENV = {"PYTHONPATH": str(ROOT / "tests" / "support" / "plugins")}
 RUN = (EVALSWEEP, "run", "-c", "run", "-t", "bench_*", "--include-path", "tasks", "--engine", "scripted", "--json")
 
 
 def write_checkpoints(folder, count, **settings):
     sys.path.append(str(ROOT / "tests"))
-    import tiny
+    from support import tiny
 
     first = tiny.build_model(folder / "run" / "step_0", **settings)
     for step in range(1, count):

@@ -13,7 +13,7 @@ import overhead
 import simulation
 
 from evalsweep.workers import devices
-from evalsweep.workers.environment import NO_TELEMETRY
+from evalsweep.workers.process.environment import NO_TELEMETRY
 
 BENCHMARKS = {
     "choices": against_lm_eval.choices,

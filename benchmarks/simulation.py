@@ -5,7 +5,7 @@ import itertools
 import random
 from collections import deque
 
-from evalsweep.orchestrator.scheduler import Load, Open, Scheduler, Send, Unit
+from evalsweep.orchestrator.scheduler.scheduler import Load, Open, PendingRequest, Scheduler, Send
 
 WORKERS, CHECKPOINTS, LOAD = 64, 100, 217.0
 # A step of the engine takes STEP, plus a cost per answer that it extends and per prompt token that it reads.
@@ -63,7 +63,7 @@ def sweep(jobs, *, history):
                 match action:
                     case Open(job):
                         units = [
-                            Unit(str(n), "", n, n, prompt + min(budget, 512))
+                            PendingRequest(str(n), "", n, n, prompt + min(budget, 512))
                             for n, (prompt, _, budget) in enumerate(jobs[job])
                         ]
                         if history:

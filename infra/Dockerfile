@@ -5,6 +5,7 @@ FROM python:3.11-bookworm
 
 COPY pyproject.toml README.md /src/
 COPY orchestrator /src/orchestrator
+COPY src /src/src
 COPY tasks /src/tasks
 COPY workers /src/workers
 # Ray's `default` extra takes submitted jobs.

@@ -11,33 +11,33 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Literal
 
-from evalsweep.orchestrator import advice, staging
-from evalsweep.orchestrator.checkpoints import NothingThere
+from evalsweep.orchestrator.checkpoints.discovery import NothingThere
 from evalsweep.orchestrator.cluster import Cluster
-from evalsweep.orchestrator.converting import Converter
-from evalsweep.orchestrator.driver import Driver, Parts
+from evalsweep.orchestrator.driver.display import Progress
+from evalsweep.orchestrator.driver.loop import Driver, Parts
+from evalsweep.orchestrator.driver.progress import Display, Tally
 from evalsweep.orchestrator.dry_run import fetch, preview
-from evalsweep.orchestrator.engine_choice import engine_name
-from evalsweep.orchestrator.intake import Intake
-from evalsweep.orchestrator.jobs import Job, about
 from evalsweep.orchestrator.outcome import Outcome, Problems
-from evalsweep.orchestrator.plan import Planner
-from evalsweep.orchestrator.preparer import Preparer
-from evalsweep.orchestrator.progress import Progress
-from evalsweep.orchestrator.publisher import Publisher
-from evalsweep.orchestrator.recorder import Recorder
-from evalsweep.orchestrator.selection import Candidate, Selection
+from evalsweep.orchestrator.plan import advice
+from evalsweep.orchestrator.plan.engine_choice import engine_name
+from evalsweep.orchestrator.plan.jobs import Job, about
+from evalsweep.orchestrator.plan.planner import Planner
+from evalsweep.orchestrator.plan.preparer import Preparer
+from evalsweep.orchestrator.plan.selection import Candidate, Selection
+from evalsweep.orchestrator.scoring.recorder import Recorder
 from evalsweep.orchestrator.signals import Interrupted, Signals
-from evalsweep.orchestrator.spec import Sweep, redact
 from evalsweep.orchestrator.store import new_log, queries, results, runs, sightings, store_folder
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
-from evalsweep.orchestrator.tally import Display, Tally
+from evalsweep.orchestrator.sweep.spec import Sweep, redact
 from evalsweep.orchestrator.task_process import TaskProcess
+from evalsweep.orchestrator.trackers.publisher import Publisher
+from evalsweep.orchestrator.watch import staging
+from evalsweep.orchestrator.watch.converting import Converter
+from evalsweep.orchestrator.watch.intake import Intake
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers import devices
 from evalsweep.workers.engines import engine_class
-from evalsweep.workers.errors import Refused
 from evalsweep.workers.messages import Deadlines, Notice
 
 Mode = Literal["run", "dry-run", "prepare"]
@@ -111,7 +111,7 @@ class Run:
         candidates = [own._replace(checkpoint=self._converter.recall(own.checkpoint)) for own in candidates]
         slow = sweep.watch or sweep.stage or any(self._converter.wanted(own.checkpoint) for own in candidates)
         if slow and any(entry.spec.engine == "server" for entry in self._selection.entries):
-            raise InputError("a server keeps the weights that it has.\nLeave out --watch, --stage and --convert.")
+            raise InputError("a server keeps the weights that it has.", "Leave out --watch, --stage and --convert.")
         if mode == "run" and slow:
             return self._drive(candidates, None)
         warm = functools.cache(lambda: self._warm_workers(candidates) if mode == "run" and not address else None)
@@ -137,7 +137,7 @@ class Run:
     def _find(self, *, watching: bool) -> list[Candidate]:
         def failed(error: InputError) -> None:
             if not (watching and isinstance(error, NothingThere)):
-                self._problems.add(str(error))
+                self._problems.add(error)
 
         stored = Database.exists(self._store)
         found = self._selection.find(lambda spec: staging.survivors(self._database, spec) if stored else [], failed)
@@ -158,7 +158,7 @@ class Run:
                 try:
                     ready.append(candidate._replace(checkpoint=self._converter.convert(self._database, checkpoint)))
                 except InputError as error:
-                    self._problems.add(about(checkpoint, str(error)))
+                    self._problems.add(about(checkpoint, error))
         return ready
 
     def _planner(self, database: Database, announce: Callable[[str], None], notice: Callable[[str], None]) -> Planner:
@@ -200,7 +200,7 @@ class Run:
             elif not problems.messages:
                 outcome.status = "complete"
         except InputError as error:
-            problems.add(str(error))
+            problems.add(error)
             if not outcome.requests.computed:
                 raise
         finally:
@@ -233,7 +233,7 @@ class Run:
                 engine = engine_class(name)
                 try:
                     engine.check(arguments.own)
-                except Refused:
+                except InputError:
                     return
                 needs.add((name, engine.gpus(arguments.own), engine.workers(arguments.own)))
         if len(needs) == 1:

@@ -8,8 +8,8 @@ from typing import Any
 
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers import messages
-from evalsweep.workers.child import Child, Exited
-from evalsweep.workers.hashing import hash_checkpoint
+from evalsweep.workers.checkpoint.hashing import hash_checkpoint
+from evalsweep.workers.process.child import Child, Exited
 
 _STOP_SECONDS = 8
 
@@ -90,7 +90,9 @@ class Cluster:
 
     def _receive(self, event: messages.Event | Exited) -> None:
         if isinstance(event, Exited):
-            event = messages.PoolFailed(f"Ray stopped.\nSee {self._log}, then run again to resume.", refused=False)
+            event = messages.PoolFailed(
+                InputError("Ray stopped.", f"See {self._log}, then run again to resume."), refused=False
+            )
         if isinstance(event, messages.Arranged) and self._warming:
             for worker in range(1, event.workers):
                 self.send(messages.Warm(worker, self._warming))
@@ -98,5 +100,5 @@ class Cluster:
             self._survey.set_result(event)
             return
         if isinstance(event, messages.PoolFailed) and not self._survey.done():
-            self._survey.set_exception(InputError(event.reason))
+            self._survey.set_exception(event.error)
         self._deliver(event)

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from evalsweep.orchestrator.driver.progress import Display
 from evalsweep.orchestrator.history.excerpts import start
-from evalsweep.orchestrator.jobs import Item, Job, about
-from evalsweep.orchestrator.ledger import Ledger
 from evalsweep.orchestrator.outcome import Outcome, Problems
+from evalsweep.orchestrator.plan.jobs import Job, PlannedResult, about
+from evalsweep.orchestrator.plan.pending import PendingRequests
 from evalsweep.orchestrator.store import results, runs
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
-from evalsweep.orchestrator.tally import Display
-from evalsweep.workers.errors import Refused
+from evalsweep.tasks.errors import InputError
 
 
 def preview(
@@ -32,13 +32,13 @@ def preview(
             display.announce(f"hashing {job.checkpoint.label}")
             try:
                 job.digests |= Memory(database).digest(job.layout.large)
-            except Refused as refusal:
-                problems.add(about(job.checkpoint, str(refusal)))
+            except InputError as refusal:
+                problems.add(about(job.checkpoint, refusal))
     jobs = [job for job in jobs if job.hashed]
     copies = Counter((job.fingerprint, job.engine.key) for job in jobs)
     counted: dict[tuple[str, str], set[str]] = {keys: set() for keys, count in copies.items() if count > 1}
     for job in jobs:
-        ledger = Ledger(database, job, since)
+        ledger = PendingRequests(database, job, since)
         tokens = {unit.key: unit.tokens for unit in ledger.expand()}
         pending = set(tokens)
         # A copy of an earlier checkpoint of the sweep will find those responses stored.
@@ -67,8 +67,8 @@ def fetch(jobs: Sequence[Job], outcome: Outcome, problems: Problems, display: Di
                 display.announce(f"downloading {job.checkpoint.label}")
                 for file in missing:
                     file.locate()
-        except Refused as refusal:
-            problems.add(about(job.checkpoint, str(refusal)))
+        except InputError as refusal:
+            problems.add(about(job.checkpoint, refusal))
         else:
             outcome.requests.total += job.requests
 
@@ -78,7 +78,7 @@ def _estimate(database: Database, job: Job, tokens: int) -> float:
     return pace[0] + pace[1] * tokens if pace else math.nan
 
 
-def _row(job: Job, item: Item, state: str, pending: int, changed: list[str]) -> dict[str, Any]:
+def _row(job: Job, item: PlannedResult, state: str, pending: int, changed: list[str]) -> dict[str, Any]:
     return {
         "model": job.checkpoint.model,
         "checkpoint": job.checkpoint.name,
@@ -96,12 +96,12 @@ def _row(job: Job, item: Item, state: str, pending: int, changed: list[str]) -> 
     }
 
 
-def _nearest(job: Job, item: Item, past: Sequence[results.Past]) -> list[str]:
+def _nearest(job: Job, item: PlannedResult, past: Sequence[results.Past]) -> list[str]:
     """The differences from the most alike of this checkpoint's results for the task."""
     return min((_changes(job, item, old) for old in past if old.task == item.task.name), key=len, default=[])
 
 
-def _changes(job: Job, item: Item, old: results.Past) -> list[str]:
+def _changes(job: Job, item: PlannedResult, old: results.Past) -> list[str]:
     changes = []
     if old.fingerprint != job.fingerprint:
         files = {name: digest.sha256 for name, digest in job.digests.items()}

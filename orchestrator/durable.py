@@ -31,7 +31,9 @@ def durably(path: Path) -> Iterator[BinaryIO]:
             os.close(folder)
     except OSError as error:
         remedy = "Free some space" if error.errno in _FULL else "Check the path and its permissions"
-        raise InputError(f"{path} cannot be written: {error.strerror or error}.\n{remedy}, then run again.") from error
+        raise InputError(
+            f"{path} cannot be written: {error.strerror or error}.", f"{remedy}, then run again."
+        ) from error
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
@@ -41,7 +43,7 @@ def durably(path: Path) -> Iterator[BinaryIO]:
 def users_file(path: Path) -> Iterator[BinaryIO]:
     """`durably`, for a path that may be a link, a pipe or a device, which must not be replaced."""
     if path.is_dir():
-        raise InputError(f"{path} is a folder.\nName a file.")
+        raise InputError(f"{path} is a folder.", "Name a file.")
     with path.open("wb") if path.exists() and not path.is_file() else durably(path.resolve()) as stream:
         yield stream
 

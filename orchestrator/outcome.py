@@ -68,30 +68,36 @@ class Outcome:
 
 
 class Problems:
-    """What leaves a run incomplete. They are held back until it is known that something else can run."""
+    """The errors that leave a run incomplete. They are held back until it is known that something else can run."""
 
     def __init__(self) -> None:
+        self.errors: list[InputError] = []
         self.messages: list[str] = []
+        """The text of each error. `Outcome.problems` is this very list."""
         self.all_input = True
         """Whether each is a fault of the input, which no second try would mend."""
         self._show: Callable[[str], None] | None = None
 
-    def add(self, message: str, *, of_input: bool = True) -> None:
+    def add(self, error: InputError, *, of_input: bool = True) -> None:
         self.all_input &= of_input
-        if message not in self.messages:
+        if (message := str(error)) not in self.messages:
+            self.errors.append(error)
             self.messages.append(message)
             if self._show:
                 self._show(message)
 
-    def withdraw(self, message: str) -> None:
-        if message in self.messages:
-            self.messages.remove(message)
+    def withdraw(self, error: InputError) -> None:
+        if str(error) in self.messages:
+            position = self.messages.index(str(error))
+            del self.errors[position], self.messages[position]
 
     def release(self, show: Callable[[str], None]) -> None:
+        """Shows the errors that were held back, and from now on each as it is added."""
         self._show = show
         for message in self.messages:
             show(message)
 
     def as_error(self) -> InputError:
-        more = len(self.messages) - 1
-        return InputError(self.messages[0] + (f"\nNothing can run: there are {more} more problem(s)." if more else ""))
+        first, *others = self.errors
+        more = f"\nNothing can run: there are {len(others)} more problem(s)." if others else ""
+        return InputError(first.cause, (first.remedy + more).lstrip("\n"))

@@ -14,28 +14,27 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
-from evalsweep.tasks.errors import InputError, summarise
-from evalsweep.workers import child
-from evalsweep.workers.errors import Refused
+from evalsweep.tasks.errors import InputError, Unsuited, summarise
+from evalsweep.workers.process import child
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Errand(Protocol[T_co]):
+class Call(Protocol[T_co]):
     def run(self) -> T_co: ...
 
 
-class ErrandFailed(Exception):
-    """An errand raised something other than a user's error, or its process died."""
+class CallFailed(Exception):
+    """A call raised something other than a user's error, or its process died."""
 
 
-class TimedOut(ErrandFailed):
+class TimedOut(CallFailed):
     pass
 
 
 class TaskProcess:
-    """Runs errands in order. The process starts with the first."""
+    """Runs calls in order. The process starts with the first."""
 
     def __init__(self, log: Path, *, trust_remote_code: bool) -> None:
         self.log = log
@@ -43,15 +42,15 @@ class TaskProcess:
         if not trust_remote_code:
             # Some tasks take their metric from `evaluate`, which downloads its code from the hub.
             self._env["HF_EVALUATE_OFFLINE"] = "1"
-        self._errands: SimpleQueue[tuple[Errand[Any], Future[Any]] | None] = SimpleQueue()
+        self._calls: SimpleQueue[tuple[Call[Any], Future[Any]] | None] = SimpleQueue()
         self._child: child.Child | None = None
         self._closed = False
         self._lock = threading.Lock()
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def submit(self, errand: Errand[T]) -> Future[T]:
+    def submit(self, call: Call[T]) -> Future[T]:
         future: Future[T] = Future()
-        self._errands.put((errand, future))
+        self._calls.put((call, future))
         return future
 
     def close(self) -> None:
@@ -59,26 +58,26 @@ class TaskProcess:
             self._closed = True
             if self._child:
                 self._child.close()
-        self._errands.put(None)
+        self._calls.put(None)
 
     def _serve(self) -> None:
         replies: SimpleQueue[Any] = SimpleQueue()
-        while item := self._errands.get():
-            errand, future = item
+        while item := self._calls.get():
+            call, future = item
             with self._lock:
                 if self._closed:
-                    future.set_exception(ErrandFailed("the run has ended"))
+                    future.set_exception(CallFailed("the run has ended"))
                     continue
                 try:
                     self._child = self._child or child.Child(__name__, self.log, replies.put, self._env)
                 except OSError as error:
-                    future.set_exception(ErrandFailed(summarise(error)))
+                    future.set_exception(CallFailed(summarise(error)))
                     continue
-                self._child.send(errand)
+                self._child.send(call)
             reply = replies.get()
             if isinstance(reply, child.Exited):
                 self._child = None
-                reply = ErrandFailed(f"its process died with status {reply.status}")
+                reply = CallFailed(f"its process died with status {reply.status}")
             future.set_exception(reply) if isinstance(reply, Exception) else future.set_result(reply)
 
 
@@ -89,13 +88,13 @@ def _attempt(work: Callable[[], T]) -> T | Exception:
     except BaseException as error:
         with contextlib.suppress(OSError):  # The log may be on a full disk.
             traceback.print_exc()
-        if isinstance(error, Refused | ErrandFailed):
-            return type(error)(str(error))
-        return InputError(str(error)) if isinstance(error, InputError) else ErrandFailed(summarise(error))
+        if isinstance(error, InputError):
+            return (Unsuited if isinstance(error, Unsuited) else InputError)(error.cause, error.remedy)
+        return error if isinstance(error, CallFailed) else CallFailed(summarise(error))
 
 
 def forked(work: Callable[[Path], T], timeout: float | None = None) -> T:
-    """Do the work in a copy of this process, with a scratch folder, so that it leaves no state for the next errand."""
+    """Do the work in a copy of this process, with a scratch folder, so that it leaves no state for the next call."""
     with tempfile.TemporaryDirectory(prefix="evalsweep-") as scratch:
         reading, writing = os.pipe()
         if (pid := os.fork()) == 0:
@@ -114,7 +113,7 @@ def forked(work: Callable[[Path], T], timeout: float | None = None) -> T:
                     raise TimedOut(f"it did not finish within {timeout:g} s")
                 reply: T | Exception = pickle.load(stream)
             except (EOFError, pickle.UnpicklingError):
-                reply = ErrandFailed("its process died")
+                reply = CallFailed("its process died")
         os.waitpid(pid, 0)
     if isinstance(reply, Exception):
         raise reply
@@ -135,8 +134,8 @@ def main() -> None:
     child.die_with_parent()
     connection = child.connect()
     with contextlib.suppress(EOFError, OSError):
-        while errand := connection.recv():
-            connection.send(_attempt(errand.run))
+        while call := connection.recv():
+            connection.send(_attempt(call.run))
 
 
 if __name__ == "__main__":

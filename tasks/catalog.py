@@ -24,13 +24,15 @@ _GROUP_FIELDS = ("group", "group_alias", "task", "aggregate_metric_list", "metad
 class Catalog:
     def __init__(self, include_paths: Sequence[Path] = ()) -> None:
         self._reader = Reader()
-        self.faults: list[str] = []
+        self.faults: list[InputError] = []
         """Why files on the include paths could not be read."""
         self.notices: list[str] = []
         self._own: dict[str, Entry] = {}
         for path in include_paths:
             if not path.is_dir():
-                raise InputError(f"--include-path {path} is not a folder.\nName the folder that holds your task files.")
+                raise InputError(
+                    f"--include-path {path} is not a folder.", "Name the folder that holds your task files."
+                )
             self._own |= scan(yaml_files(path.resolve()), self.faults)
 
     @cached_property
@@ -72,7 +74,7 @@ class Catalog:
                 if task.config.get("output_type", "generate_until") == "generate_until":
                     resolve_sampling(task.config.get("generation_kwargs") or {}, {})
         except InputError as error:
-            return str(error).partition("\n")[0].removeprefix(f"{name} ")
+            return error.cause.removeprefix(f"{name} ")
         return None
 
     def _find(self, name: str) -> Entry | None:
@@ -85,14 +87,14 @@ class Catalog:
             return None
         entry = self._builtin.get({"math_500": "math500"}.get(match[1], match[1]))
         if entry and int(match[2].split("|")[1] if match[2] else 0):
-            raise InputError(f"{match[1]} takes no examples.\nWrite {match[1]}|0, or just {match[1]}.")
+            raise InputError(f"{match[1]} takes no examples.", f"Write {match[1]}|0, or just {match[1]}.")
         return entry
 
     def _questions(self, path: Path, reading: Mapping[str, Any]) -> Task:
         if path.suffix.lower() not in tables.SUFFIXES:
-            raise InputError(f"{path} is a spreadsheet.\nSave its sheet as CSV.")
+            raise InputError(f"{path} is a spreadsheet.", "Save its sheet as CSV.")
         if not path.is_file():
-            raise InputError(f"the file {path} does not exist.\nCheck the path.")
+            raise InputError(f"the file {path} does not exist.", "Check the path.")
         file: dict[str, Any] = {"path": str(path), "columns": {}, "answers": None, "encoding": None, **reading}
         found = questions.read(**file)
         self.notices += found.notices
@@ -105,18 +107,18 @@ class Catalog:
 
     def _unknown(self, name: str, where: str = "") -> InputError:
         if self.faults:
-            return InputError(f"unknown task '{name}'{where}, perhaps because {self.faults[0]}")
+            return self.faults[0].prefixed(f"unknown task '{name}'{where}, perhaps because ")
         near = difflib.get_close_matches(name.lower(), self.entries, n=3, cutoff=0.7)
         hint = f"Did you mean {', '.join(near)}? " if near else ""
         return InputError(
-            f"unknown task '{name}'{where}.\n{hint}`evalsweep tasks` lists the names; --include-path adds your own."
+            f"unknown task '{name}'{where}.", f"{hint}`evalsweep tasks` lists the names; --include-path adds your own."
         )
 
     def _build(self, name: str, overrides: Config, parents: tuple[str, ...]) -> list[Task | Group]:
         entry = self._find(name)
         assert entry
         if name in parents:
-            raise InputError(f"the group {name} contains itself.\nRemove the loop from {entry.path}.")
+            raise InputError(f"the group {name} contains itself.", f"Remove the loop from {entry.path}.")
         if entry.kind == "tag":
             return [item for member in sorted(entry.detail) for item in self._build(member, overrides, parents)]
         path = Path(entry.path)
@@ -143,12 +145,12 @@ class Catalog:
             else:
                 raise self._unknown(member, f" in the group {name}")
         if not members:
-            raise InputError(f"the group {name} has no tasks.\nList them under `task`.")
+            raise InputError(f"the group {name} has no tasks.", "List them under `task`.")
         aggregation = config.get("aggregate_metric_list") or []
         aggregation = aggregation if isinstance(aggregation, list) else [aggregation]
         if not all(isinstance(entry, dict) and "metric" in entry for entry in aggregation):
             raise InputError(
-                f"the group {name} has a faulty aggregate_metric_list.\nWrite its entries as {{metric: acc}}."
+                f"the group {name} has a faulty aggregate_metric_list.", "Write its entries as {metric: acc}."
             )
         group = Group(name, tuple(members), aggregation)
         # Scores are matched to a group's members by name.
@@ -156,7 +158,8 @@ class Catalog:
         for task in (task for member in members for task in leaves(member)):
             if _without_alias(task.config) != _without_alias(configs[task.name]):
                 raise InputError(
-                    f"the group {name} has {task.name} twice, with different settings.\nDefine one under another name."
+                    f"the group {name} has {task.name} twice, with different settings.",
+                    "Define one under another name.",
                 )
         return group
 
@@ -172,9 +175,9 @@ def is_users_own(task: Task) -> bool:
 def check_supported(task: Task, *, allow_code_execution: bool = False) -> None:
     """Refuse a task that we could only score wrongly or unsafely."""
     if task.config.get("doc_to_image") or task.config.get("doc_to_audio"):
-        raise InputError(f"{task.name} needs images or audio.\nevalsweep runs text tasks only; leave it out.")
+        raise InputError(f"{task.name} needs images or audio.", "evalsweep runs text tasks only; leave it out.")
     if task.config.get("unsafe_code") and not allow_code_execution:
         raise InputError(
-            f"{task.name} runs code that the model writes.\n"
-            "Pass --allow-code-execution, on a machine where such code can do no harm."
+            f"{task.name} runs code that the model writes.",
+            "Pass --allow-code-execution, on a machine where such code can do no harm.",
         )

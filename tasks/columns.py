@@ -61,13 +61,13 @@ def find_columns(path: Path, names: Sequence[str], given: Mapping[str, str]) -> 
             found[role] = [name for part in parts for name in _named(names, [key(part)])]
         elif len(own := _candidates(role, names, given)) > 1:
             raise InputError(
-                f"{path} could have its {role} in '{own[0]}' or in '{own[1]}'.\nName one: --column {role}={own[0]}"
+                f"{path} could have its {role} in '{own[0]}' or in '{own[1]}'.", f"Name one: --column {role}={own[0]}"
             )
         else:
             found[role] = own
         if len(found[role]) < max(len(parts[1:]) and len(parts), bool(given.get(role)) or role in ROLES[:2]):
             wanted = f"column '{given[role]}'" if role in given else f"{role} column that is known by its name"
-            raise InputError(f"{path} has no {wanted}.\n{has}. Name it with --column {role}=NAME.")
+            raise InputError(f"{path} has no {wanted}.", f"{has}. Name it with --column {role}=NAME.")
     if not found["choices"] and "choices" not in given:
         found["choices"] = _lettered(
             path, [name for name in names if name not in (*found["question"], *found["answer"])]
@@ -82,6 +82,6 @@ def _lettered(path: Path, names: Sequence[str]) -> list[str]:
         count = next((place for place, mark in enumerate(run) if mark not in marks), len(run))
         if count > 1:
             if run[count + 1 :] and run[count + 1] in marks:
-                raise InputError(f"{path} has the choice '{marks[run[count + 1]]}', but not the one before.\nAdd it.")
+                raise InputError(f"{path} has the choice '{marks[run[count + 1]]}', but not the one before.", "Add it.")
             return [marks[mark] for mark in run[:count]]
     return []

@@ -53,8 +53,8 @@ def redirect(data_dir: Path | None, scratch: Path, *, watch_files: bool) -> Sour
             if files := _split_files(folder):
                 if narrowing := sorted(settings.keys() & {"data_files", "data_dir"}):
                     raise InputError(
-                        f"it takes part of {path} through `{narrowing[0]}`, which a mirror cannot tell apart.\n"
-                        f"Remove {folder} to load it from the hub."
+                        f"it takes part of {path} through `{narrowing[0]}`, which a mirror cannot tell apart.",
+                        f"Remove {folder} to load it from the hub.",
                     )
                 sources.mirror = folder
                 splits = datasets.DatasetDict({split: _read(load, file, scratch) for split, file in files.items()})
@@ -77,7 +77,7 @@ def _split_files(folder: Path) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for file in sorted(folder.glob("[!.]*")):
         if file.suffix in _FORMATS and files.setdefault(file.stem, file) != file:
-            raise InputError(f"{folder} holds both {files[file.stem].name} and {file.name}.\nKeep one of them.")
+            raise InputError(f"{folder} holds both {files[file.stem].name} and {file.name}.", "Keep one of them.")
     return files
 
 
@@ -89,7 +89,7 @@ def _read(load: Any, file: Path, scratch: Path) -> Any:
         return load(_FORMATS[file.suffix], data_files=pattern, split="train", cache_dir=str(scratch), **settings)
     except Exception as error:
         cause = summarise(error.__cause__ or error)
-        raise InputError(f"{file} cannot be read ({cause}).\nCorrect the file or copy it again.") from error
+        raise InputError(f"{file} cannot be read ({cause}).", "Correct the file or copy it again.") from error
 
 
 def _hub_error(path: str, folder: Path, error: Exception) -> InputError:
@@ -97,11 +97,12 @@ def _hub_error(path: str, folder: Path, error: Exception) -> InputError:
     # `datasets` raises its own error in place of the hub's, and drops the cause.
     if isinstance(error, GatedRepoError) or "is a gated dataset" in str(error):
         return InputError(
-            f"the dataset {path} is gated.\n"
-            f"Accept its terms at https://huggingface.co/datasets/{path} and set HF_TOKEN, or {mirror}."
+            f"the dataset {path} is gated.",
+            f"Accept its terms at https://huggingface.co/datasets/{path} and set HF_TOKEN, or {mirror}.",
         )
     return InputError(
-        f"the dataset {path} could not be fetched ({summarise(error)}).\nCheck the network and HF_TOKEN, or {mirror}."
+        f"the dataset {path} could not be fetched ({summarise(error)}).",
+        f"Check the network and HF_TOKEN, or {mirror}.",
     )
 
 

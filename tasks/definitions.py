@@ -117,7 +117,7 @@ class Reader:
 
     def read(self, path: Path, parents: tuple[Path, ...] = ()) -> Config:
         if path in parents:
-            raise InputError(f"{path} includes itself.\nRemove the loop from its `include`.")
+            raise InputError(f"{path} includes itself.", "Remove the loop from its `include`.")
         if path not in self._read:
             config = _parse(path)
             includes = config.pop("include", [])
@@ -135,9 +135,9 @@ def _parse(path: Path) -> Config:
         loader.folder = path.parent
         config = loader.get_single_data()
     except (OSError, ValueError, yaml.YAMLError) as error:
-        raise InputError(f"{path} cannot be read ({summarise(error)}).\nCorrect the file.") from None
+        raise InputError(f"{path} cannot be read ({summarise(error)}).", "Correct the file.") from None
     if not isinstance(config, dict):
-        raise InputError(f"{path} is not a task definition.\nIt must be a YAML mapping with `task` or `group`.")
+        raise InputError(f"{path} is not a task definition.", "It must be a YAML mapping with `task` or `group`.")
     return config
 
 
@@ -149,7 +149,7 @@ def define(name: str, config: Config, folder: Path) -> Task:
         config["dataset_path"] = str(Path(path).absolute())
     settings = config.get("dataset_kwargs")
     if not isinstance(settings, dict | None):
-        raise InputError(f"{name} has a faulty dataset_kwargs.\nWrite it as a mapping of `load_dataset`'s arguments.")
+        raise InputError(f"{name} has a faulty dataset_kwargs.", "Write it as a mapping of `load_dataset`'s arguments.")
     if config.get("dataset_path") in FILE_FORMATS and isinstance(settings, dict) and "data_files" in settings:
         config["dataset_kwargs"] = settings | {"data_files": walk(settings["data_files"], str, _locator(folder))}
     return Task(name, config, folder)

@@ -1,14 +1,30 @@
 """The error that a user can put right."""
 
 import re
+from typing import Self
 
 
 class InputError(Exception):
-    """Bad usage or input. The message names the cause, and on its next line the remedy."""
+    """Something that the user can put right, such as a misspelt task or a checkpoint that lacks a file.
+
+    Its text is the `cause`, and on the next line the `remedy`.
+    """
+
+    def __init__(self, cause: str = "", remedy: str = "") -> None:
+        super().__init__(f"{cause}\n{remedy}" if remedy else cause)
+        self.cause = cause
+        self.remedy = remedy
+
+    def prefixed(self, prefix: str) -> Self:
+        """Returns the same error with words before its cause, which say where it arose."""
+        return type(self)(prefix + self.cause, self.remedy)
+
+    def on_one_line(self) -> str:
+        return f"{self.cause} {self.remedy}".strip()
 
 
-class Unsuited(Exception):
-    """A task cannot be put to this checkpoint, though it might be to another. The message is as for `InputError`."""
+class Unsuited(InputError):
+    """A task cannot be put to this checkpoint. It might be to another, so the rest of the sweep goes on."""
 
 
 def without_password(text: str) -> str:

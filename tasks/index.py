@@ -29,7 +29,7 @@ def harness_folder() -> Path:
     return Path(spec.origin).parent / "tasks"
 
 
-def scan(files: Iterable[str], faults: list[str]) -> dict[str, Entry]:
+def scan(files: Iterable[str], faults: list[InputError]) -> dict[str, Entry]:
     """Index definitions by lm-eval's rules: of two with one name, the first in path order counts."""
     index: dict[str, Entry] = {}
     reader = Reader()
@@ -37,7 +37,7 @@ def scan(files: Iterable[str], faults: list[str]) -> dict[str, Entry]:
         try:
             config = reader.read(Path(file))
         except InputError as error:
-            faults.append(str(error))
+            faults.append(error)
             continue
         kind = "group" if "group" in config and "class" not in config else "task"
         name = config.get(kind)

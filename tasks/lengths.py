@@ -31,7 +31,7 @@ def at_lengths(found: Task | Group, lengths: Sequence[int] | None) -> list[Task 
     first = next(filter(takes_lengths, leaves(found)))
     own = lengths or first.setting("max_seq_lengths") or _DEFAULT
     if not isinstance(own, list | tuple) or not all(type(length) is int for length in own):
-        raise InputError(f"{first.name} has a faulty max_seq_lengths.\nWrite it as a list of numbers of tokens.")
+        raise InputError(f"{first.name} has a faulty max_seq_lengths.", "Write it as a list of numbers of tokens.")
     return [_at(found, length) for length in own]
 
 

@@ -50,14 +50,14 @@ def resolve_sampling(task: Mapping[str, Any], user: Mapping[str, Any]) -> Sampli
     own, given = check_gen(task), check_gen(user)
     merged = own | given
     if merged.get("num_beams", 1) != 1:
-        raise InputError("beam search is not supported.\nUse --gen num_beams=1 to decode greedily.")
+        raise InputError("beam search is not supported.", "Use --gen num_beams=1 to decode greedily.")
     temperature = merged.get("temperature", 1.0 if merged.get("do_sample") else 0.0)
     if "temperature" not in given and merged.get("do_sample") is False:
         temperature = 0.0
     if given.get("do_sample") is False and temperature > 0:
-        raise InputError(f"do_sample=false contradicts temperature={temperature}.\nGive only one of them.")
+        raise InputError(f"do_sample=false contradicts temperature={temperature}.", "Give only one of them.")
     if given.get("do_sample") and temperature == 0:
-        raise InputError("do_sample=true has no effect at temperature 0.\nSet one, as in --gen temperature=0.7.")
+        raise InputError("do_sample=true has no effect at temperature 0.", "Set one, as in --gen temperature=0.7.")
     names = ["repetition_penalty", "presence_penalty", "frequency_penalty", "skip_special_tokens"]
     if temperature > 0:
         names += ["top_p", "top_k", "min_p"]
@@ -76,7 +76,7 @@ def check_gen(settings: Mapping[str, Any]) -> dict[str, Any]:
         given["until"] = given.pop("stop")
     if unknown := sorted(given.keys() - _SETTINGS):
         known = ", ".join(["max_gen_toks", "until", "do_sample", "top_k", *_RANGES, "skip_special_tokens"])
-        raise InputError(f"the generation setting {unknown[0]} is not supported.\nUse {known}.")
+        raise InputError(f"the generation setting {unknown[0]} is not supported.", f"Use {known}.")
     checked: dict[str, Any] = {}
     for name, value in given.items():
         if name in _RANGES:
@@ -92,7 +92,7 @@ def check_gen(settings: Mapping[str, Any]) -> dict[str, Any]:
         elif name == "until":
             stops = value if isinstance(value, list | tuple) else [value]
             if not all(isinstance(stop, str) for stop in stops):
-                raise InputError(f"until must be text or a list of texts, not {value!r}.\nPut each in quotes.")
+                raise InputError(f"until must be text or a list of texts, not {value!r}.", "Put each in quotes.")
             checked[name] = tuple(dict.fromkeys(stop for stop in stops if stop))
     if budget := next((name for name in _BUDGETS if name in given), None):
         checked["max_tokens"] = _whole(budget, given[budget], 1)

@@ -49,7 +49,7 @@ class Prompting:
         if known and has_room and options.think is False:
             on, off = (reader.chat([{"role": "user", "content": "?"}], think=own) for own in (True, False))
             if on == off:
-                raise Unsuited(f"{_NO_SWITCH}\nLeave out --no-think.")
+                raise Unsuited(_NO_SWITCH, "Leave out --no-think.")
 
     def effective(self) -> dict[str, Any]:
         """Only what the user chose, since a variant lines up models whose templates differ."""
@@ -64,8 +64,8 @@ class Prompting:
     def check(self, prompt: str) -> None:
         if self.chat and self._is_opened(prompt) and (self._think is False or not self._generates):
             if self._think is None:
-                raise Unsuited("its chat template makes it reason, and the task scores choices.\nAdd --no-think.")
-            raise Unsuited(f"{_NO_SWITCH}\nUse --no-chat for this task.")
+                raise Unsuited("its chat template makes it reason, and the task scores choices.", "Add --no-think.")
+            raise Unsuited(_NO_SWITCH, "Use --no-chat for this task.")
 
     def sampling(self, prompt: str, sampling: Sampling) -> Sampling:
         if not self._reasons:

@@ -40,7 +40,7 @@ def read(path: str, columns: Mapping[str, str], answers: str | None, encoding: s
     file, notices = Path(path), list[str]()
     rows = read_rows(file, encoding, lambda names: fit(names, columns), notices.append)
     if not rows:
-        raise InputError(f"{file} has no questions.\nIt needs a header, and a row for each question.")
+        raise InputError(f"{file} has no questions.", "It needs a header, and a row for each question.")
     names = list(dict.fromkeys(name for row in rows for name in row.cells))
     found = find_columns(file, names, columns)
     used = (found.question, found.answer, found.context, *found.choices)
@@ -50,8 +50,8 @@ def read(path: str, columns: Mapping[str, str], answers: str | None, encoding: s
     if not found.choices:
         if others and "choices" not in columns and all(re.fullmatch("[A-E]", own.answers[0]) for own in questions):
             raise InputError(
-                f"{file} has letters for answers, and no choices that are known by their names.\n"
-                "Name them with --column choices=x,y,z, or use --column choices= if the questions hold them."
+                f"{file} has letters for answers, and no choices that are known by their names.",
+                "Name them with --column choices=x,y,z, or use --column choices= if the questions hold them.",
             )
         docs: list[dict[str, Any]] = [
             {"prompt": f"{own.text}\nAnswer:", "answer": own.answers[0], "accepted": own.answers} for own in questions
@@ -68,7 +68,7 @@ def read(path: str, columns: Mapping[str, str], answers: str | None, encoding: s
 def _question(where: str, row: Row, columns: Columns) -> _Question:
     def text(value: Any) -> str:
         if isinstance(value, dict | list | bytes):
-            raise InputError(f"{where} has {str(value)[:60]} where text is expected.\nName another column: --column")
+            raise InputError(f"{where} has {str(value)[:60]} where text is expected.", "Name another column: --column")
         if value is None or value != value:
             return ""
         typed = json.dumps(value) if isinstance(value, bool) else str(value)
@@ -87,7 +87,7 @@ def _question(where: str, row: Row, columns: Columns) -> _Question:
         several = _parsed(answers[0])
         answers = [*map(text, several), *answers] if isinstance(several, list) else answers
     if not question or not answers:
-        raise InputError(f"{where} has no {'answer' if question else 'question'}.\nFill it in, or remove the row.")
+        raise InputError(f"{where} has no {'answer' if question else 'question'}.", "Fill it in, or remove the row.")
     cells = [row.cells.get(name) for name in columns.choices]
     labels, listed = _listed(where, cells[0]) if len(cells) == 1 else ([], cells)
     choices = list(map(text, listed))
@@ -95,9 +95,9 @@ def _question(where: str, row: Row, columns: Columns) -> _Question:
         choices.pop()
     if cells and (not 2 <= len(choices) <= len(_LETTERS) or not all(choices)):
         fault = f"{len(choices)} choice(s)" if all(choices) else "an empty choice before its last"
-        raise InputError(f"{where} has {fault}.\nGive from 2 to {len(_LETTERS)}.")
+        raise InputError(f"{where} has {fault}.", f"Give from 2 to {len(_LETTERS)}.")
     if cells and len(answers) > 1:
-        raise InputError(f"{where} has several right choices.\nGive one.")
+        raise InputError(f"{where} has several right choices.", "Give one.")
     context = text(row.cells.get(columns.context)) if columns.context else ""
     asked = f"{context}\n\nQuestion: {question}".lstrip()
     return _Question(where, asked, answers, choices, list(map(text, labels)))
@@ -116,7 +116,7 @@ def _listed(where: str, cell: Any) -> tuple[Sequence[Any], Sequence[Any]]:
         return labels, [cell[label] for label in labels]
     if not isinstance(cell, list):
         raise InputError(
-            f'{where} has no list of choices.\nWrite them as ["one", "two"] or one|two, or in columns A, B.'
+            f"{where} has no list of choices.", 'Write them as ["one", "two"] or one|two, or in columns A, B.'
         )
     return [], cell
 
@@ -169,14 +169,14 @@ def _right_choices(questions: Sequence[_Question], told: str | None) -> list[int
         odd = questions[places.index(None)]
         like = {"text": "a choice's text", "letter": "a choice's letter"}.get(name, f"a number from {name[-1]}")
         raise InputError(
-            f"{odd.where} has the answer '{odd.answers[0][:60]}', which is not one of its choices.\n"
-            f"Give it in every row in one way, such as {like}."
+            f"{odd.where} has the answer '{odd.answers[0][:60]}', which is not one of its choices.",
+            f"Give it in every row in one way, such as {like}.",
         )
     for own, *each in zip(questions, *whole.values(), strict=True):
         if len(set(each)) > 1:
             one, other, *_ = (f"'{own.choices[place][:40]}'" for place in dict.fromkeys(each))
             raise InputError(
-                f"{own.where} has the answer '{own.answers[0]}', which is ambiguous: it could mean {one} or {other}.\n"
-                f"Say how answers are given: {' or '.join(f'--answers {name}' for name in whole)}."
+                f"{own.where} has the answer '{own.answers[0]}', which is ambiguous: it could mean {one} or {other}.",
+                f"Say how answers are given: {' or '.join(f'--answers {name}' for name in whole)}.",
             )
     return [place for place in next(iter(whole.values())) if place is not None]

@@ -36,13 +36,8 @@ class Rendered:
     sources: Sources
 
 
-def render(
-    task: Task, options: Options, reader: Reader, data_dir: Path | None, scratch: Path, *, passing: type[Exception]
-) -> Rendered:
-    """Call this in a process of its own: task modules keep random generators and register filters on import.
-
-    `passing` is what the chat template raises, which is no fault of the task.
-    """
+def render(task: Task, options: Options, reader: Reader, data_dir: Path | None, scratch: Path) -> Rendered:
+    """Call this in a process of its own: task modules keep random generators and register filters on import."""
     sources = redirect(data_dir, scratch, watch_files=is_users_own(task))
     before = set(sys.modules)
     try:
@@ -50,23 +45,25 @@ def render(
         if is_users_own(task):
             sources.side_files = side_files(sources, task.folder, sys.modules.keys() - before)
         return rendered
-    except (passing, Unsuited):
+    except Unsuited:
         raise
     except InputError as error:
-        raise InputError(f"{task.name}: {error}") from error
+        raise error.prefixed(f"{task.name}: ") from error
     except ImportError as error:
-        raise InputError(f"{task.name} cannot import its code ({summarise(error)}).\nInstall what it names.") from error
+        raise InputError(
+            f"{task.name} cannot import its code ({summarise(error)}).", "Install what it names."
+        ) from error
     except Exception as error:
         if needs_hub_code(str(error)):
-            raise InputError(f"{task.name} needs code from the hub.\n{HUB_CODE_REMEDY}") from error
+            raise InputError(f"{task.name} needs code from the hub.", HUB_CODE_REMEDY) from error
         if isinstance(error, LookupError) and "punkt_tab" in str(error):
             raise InputError(
-                f"{task.name} needs NLTK's sentence splitter, which could not be fetched.\n"
-                "Run `python -m nltk.downloader punkt_tab` with a network, or name a copy's folder in NLTK_DATA."
+                f"{task.name} needs NLTK's sentence splitter, which could not be fetched.",
+                "Run `python -m nltk.downloader punkt_tab` with a network, or name a copy's folder in NLTK_DATA.",
             ) from error
         raise InputError(
-            f"{task.name} could not be prepared ({summarise(error.__cause__ or error)}).\n"
-            f"Check its data, its options and its definition in {task.folder}."
+            f"{task.name} could not be prepared ({summarise(error.__cause__ or error)}).",
+            f"Check its data, its options and its definition in {task.folder}.",
         ) from error
 
 
@@ -164,7 +161,7 @@ def _fewshot_docs(base: Any, options: Options, sources: Sources) -> Callable[[An
     class Splits(datasets.DatasetDict):  # type: ignore[misc]
         def __missing__(self, split: str) -> None:
             where = f"{sources.mirror}/{split}.jsonl" if sources.mirror else "it to the data, or correct the task"
-            raise _MissingSplit(f"its data has no `{split}` split, only {', '.join(self)}.\nAdd {where}.")
+            raise _MissingSplit(f"its data has no `{split}` split, only {', '.join(self)}.", f"Add {where}.")
 
     def fewshot_docs(self: Any) -> Any:
         if isinstance(getattr(self, "dataset", None), datasets.DatasetDict):
@@ -183,7 +180,7 @@ def _watch_examples(built: Any, shots: int, note: Callable[[bytes], None]) -> No
     if (sampler := getattr(built, "sampler", None)) is None:
         return
     if len(sampler.df) < shots:
-        raise InputError(f"{shots} examples were asked for, but it has {len(sampler.df)}.\nLower --fewshot.")
+        raise InputError(f"{shots} examples were asked for, but it has {len(sampler.df)}.", "Lower --fewshot.")
     draw = sampler.sample
 
     def sample(*arguments: Any, **settings: Any) -> Any:
@@ -198,16 +195,16 @@ def _requests(instance: Any, options: Options, prompting: Prompting) -> list[Req
     kind, (prompt, *rest), repeats = instance.request_type, instance.args, instance.repeats or 1
     texts = [prompt, *rest] if kind == "loglikelihood" else [prompt]
     if not all(isinstance(text, str) for text in texts):
-        raise InputError(f"sample {instance.doc_id} has a prompt or target that is not text.\nCorrect its data.")
+        raise InputError(f"sample {instance.doc_id} has a prompt or target that is not text.", "Correct its data.")
     prompting.check(prompt)
     if kind != "generate_until":
         return [Request(kind, *texts)]
     if repeats > 1 and options.repeats > 1:
-        raise InputError(f"its filters are written for its own {repeats} repeats.\nLeave out --repeats.")
+        raise InputError(f"its filters are written for its own {repeats} repeats.", "Leave out --repeats.")
     repeats = max(repeats, options.repeats)
     sampling = prompting.sampling(prompt, resolve_sampling(rest[0], options.gen))
     if sampling.temperature > 0:
         return [Request(kind, prompt, sampling=sampling, seed=options.seed, repeat=n) for n in range(repeats)]
     if repeats > 1:
-        raise InputError(f"{repeats} repeats of a greedy answer are all alike.\nSample them: --gen temperature=0.7.")
+        raise InputError(f"{repeats} repeats of a greedy answer are all alike.", "Sample them: --gen temperature=0.7.")
     return [Request(kind, prompt, sampling=sampling)]

@@ -31,7 +31,7 @@ class Builder:
         self._data_dir = data_dir
         self._sources = sources
         self._last_text, self._same_texts = "", 0
-        self._too_short = Unsuited(f"a length of {length:,} tokens is too short for the task.\nRaise --lengths.")
+        self._too_short = Unsuited(f"a length of {length:,} tokens is too short for the task.", "Raise --lengths.")
         self.wanted = min(SAMPLES, math.ceil(limit * SAMPLES if limit < 1 else limit)) if limit else SAMPLES
         self.data = ""
         """A hash of the essays or questions. The samples themselves differ between tokenizers."""
@@ -39,8 +39,8 @@ class Builder:
     def build(self, make: Callable[..., Any]) -> Any:
         if self._length > self._reader.window:
             raise Unsuited(
-                f"a length of {self._length:,} tokens exceeds its window of {self._reader.window:,}.\n"
-                "Lower --lengths, or raise --engine-arg max_model_len."
+                f"a length of {self._length:,} tokens exceeds its window of {self._reader.window:,}.",
+                "Lower --lengths, or raise --engine-arg max_model_len.",
             )
         if self._length < _SHORTEST:
             raise self._too_short
@@ -76,8 +76,8 @@ class Builder:
                 return
             if "qas" in state and max(index + 1, wanted) > len(state["qas"]):
                 raise InputError(
-                    f"its file has {len(state['qas']):,} questions, too few for {wanted} samples.\n"
-                    "Use the whole file, or a lower --limit."
+                    f"its file has {len(state['qas']):,} questions, too few for {wanted} samples.",
+                    "Use the whole file, or a lower --limit.",
                 )
             yield index
 
@@ -87,19 +87,19 @@ class Builder:
         for filler in state.keys() & {"num_noises", "num_words"}:
             if state[filler] < state["incremental"] or not state["total_tokens"]:
                 if state["max_seq_length"] != self._length:
-                    raise Unsuited("its tokenizer needs over 500 tokens for the task's example.\nLeave the task out.")
+                    raise Unsuited("its tokenizer needs over 500 tokens for the task's example.", "Leave the task out.")
                 raise self._too_short
             if filler == "num_words" and state["total_tokens"] < 0.8 * self._length:
-                raise Unsuited(f"the task has too few words to fill {self._length:,} tokens.\nLower --lengths.")
+                raise Unsuited(f"the task has too few words to fill {self._length:,} tokens.", "Lower --lengths.")
         if state.get("type_haystack") == "essay":
             if state["num_haystack"] < state["incremental"]:
                 raise self._too_short
             self.data = digest(state["haystack"])
             if state["num_haystack"] >= len(state["haystack"]):
-                raise Unsuited(f"the essays do not fill {self._length:,} tokens.\nAdd more text, or lower --lengths.")
+                raise Unsuited(f"the essays do not fill {self._length:,} tokens.", "Add more text, or lower --lengths.")
         if "qas" in state and state["num_docs"] >= len(state["docs"]):
             raise Unsuited(
-                f"the documents do not fill {self._length:,} tokens.\nUse the whole file, or lower --lengths."
+                f"the documents do not fill {self._length:,} tokens.", "Use the whole file, or lower --lengths."
             )
 
     def _questions(self, url: str, fetch: Callable[[str], Any]) -> Any:
@@ -111,9 +111,9 @@ class Builder:
             content = json.loads(file.read_bytes()) if is_here else fetch(url)
         except (OSError, ValueError) as error:
             if is_here:
-                raise InputError(f"{file} cannot be read ({summarise(error)}).\nCopy it again.") from None
+                raise InputError(f"{file} cannot be read ({summarise(error)}).", "Copy it again.") from None
             raise InputError(
-                f"{url} could not be fetched ({type(error).__name__}).\nSave it as {file}, for --data-dir."
+                f"{url} could not be fetched ({type(error).__name__}).", f"Save it as {file}, for --data-dir."
             ) from None
         self.data = digest(content)
         return content

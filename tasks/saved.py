@@ -20,7 +20,7 @@ _MARKS = (
 
 def check_size(path: Path, size: int, most: int) -> None:
     if size > most:
-        raise InputError(f"{path} holds {size >> 20:,} MiB, over the limit of {most >> 20:,} MiB.\nSplit it.")
+        raise InputError(f"{path} holds {size >> 20:,} MiB, over the limit of {most >> 20:,} MiB.", "Split it.")
 
 
 def read_text(path: Path, most: int, encoding: str | None, notice: Callable[[str], None] | None) -> str:
@@ -30,17 +30,19 @@ def read_text(path: Path, most: int, encoding: str | None, notice: Callable[[str
         with path.open("rb") as stream:
             content = stream.read(most + 1)
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck the path.") from None
+        raise InputError(f"{path} cannot be read: {error.strerror}.", "Check the path.") from None
     check_size(path, len(content), most)
     guessed = encoding or _guess(content)
     guessed = "utf-8" if guessed == "cp1252" and not notice else guessed
     try:
         text = content.decode(guessed)
     except LookupError:
-        raise InputError(f"there is no encoding '{encoding}'.\nName one such as utf-8, cp1251 or shift_jis.") from None
+        raise InputError(
+            f"there is no encoding '{encoding}'.", "Name one such as utf-8, cp1251 or shift_jis."
+        ) from None
     except UnicodeError as error:
         line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise InputError(f"{path}, line {line}, is not {guessed.upper()} text.\nSave it as UTF-8.") from None
+        raise InputError(f"{path}, line {line}, is not {guessed.upper()} text.", "Save it as UTF-8.") from None
     if guessed == "cp1252" and notice and not encoding:
         word = re.search(r"\w{0,20}[^\x00-\x7f]\w{0,20}", text)
         notice(f"{path} is not UTF-8, and is read as Windows-1252. If '{word and word[0]}' is wrong, save it as UTF-8.")
@@ -71,11 +73,11 @@ def check_shape(path: Path, value: Any, most: int) -> None:
     for _ in range(MOST_DEPTH):
         nests = [own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list)]
         if (count := count + sum(map(len, nests))) > most:
-            raise InputError(f"{path} has over {most:,} values, which is the limit.\nSplit it.")
+            raise InputError(f"{path} has over {most:,} values, which is the limit.", "Split it.")
         if not (level := [item for nest in nests for item in nest]):
             return
     raise too_deep(path)
 
 
 def too_deep(path: Path) -> InputError:
-    return InputError(f"{path} is nested over {MOST_DEPTH} deep, which is the limit.\nFlatten it.")
+    return InputError(f"{path} is nested over {MOST_DEPTH} deep, which is the limit.", "Flatten it.")

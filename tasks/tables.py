@@ -39,7 +39,7 @@ def read_rows(
 
 
 def _too_long(path: Path) -> InputError:
-    return InputError(f"{path} has over {MOST_ROWS:,} rows, which is the limit.\nSplit it.")
+    return InputError(f"{path} has over {MOST_ROWS:,} rows, which is the limit.", "Split it.")
 
 
 def _delimited(path: Path, text: str, fit: Callable[[Sequence[str]], int]) -> Iterator[Row]:
@@ -54,12 +54,12 @@ def _delimited(path: Path, text: str, fit: Callable[[Sequence[str]], int]) -> It
     *_, line, header, delimiter = min(starts, key=lambda start: (-start[0], not start[1], start[2]))
     names = [name.strip() for name in header]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
-        raise InputError(f"{path} has two columns named '{twice}'.\nRename one of them.")
+        raise InputError(f"{path} has two columns named '{twice}'.", "Rename one of them.")
     for number, cells in _records(path, text.split("\n", line)[line:], delimiter, line):
         if any(cell.strip() for cell in cells[len(names) :]):
             raise InputError(
-                f"{path}, line {number}, has {len(cells)} fields where the header has {len(names)}.\n"
-                f"Put quotes around text that holds {delimiter!r}."
+                f"{path}, line {number}, has {len(cells)} fields where the header has {len(names)}.",
+                f"Put quotes around text that holds {delimiter!r}.",
             )
         if any(own := [cell.strip() for cell in cells[: len(names)]]) and own != names:
             yield Row(f"line {number}", dict(itertools.zip_longest(names, own, fillvalue="")))
@@ -83,7 +83,7 @@ def _records(path: Path, body: Sequence[str], delimiter: str, before: int) -> li
             continue
         return found
     raise InputError(
-        f'{path}, line {first}, has a quote that does not end its field.\nClose it, and write a quote inside as "".'
+        f"{path}, line {first}, has a quote that does not end its field.", 'Close it, and write a quote inside as "".'
     )
 
 
@@ -91,7 +91,7 @@ def _json(path: Path, text: str, fit: Callable[[Sequence[str]], int]) -> Iterato
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
             twice = next(name for name, value in pairs if sum(name == other for other, _ in pairs) > 1)
-            raise InputError(f"{path} has an object with the key '{twice}' twice.\nRemove one of them.")
+            raise InputError(f"{path} has an object with the key '{twice}' twice.", "Remove one of them.")
         return found
 
     # JSON and JSON Lines are often saved under each other's names.
@@ -106,13 +106,13 @@ def _json(path: Path, text: str, fit: Callable[[Sequence[str]], int]) -> Iterato
             if len(values) > MOST_ROWS:
                 raise _too_long(path)
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.\nCorrect it.") from None
+        raise InputError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.", "Correct it.") from None
     except RecursionError:
         raise too_deep(path) from None
     check_shape(path, values, _MOST_VALUES)
     for number, record in enumerate(_unwrapped(values[0], fit) if len(values) == 1 else values, 1):
         if not isinstance(record, dict | None):
-            raise InputError(f"{path}, record {number}, is not an object.\nWrite each question as {{...}}.")
+            raise InputError(f"{path}, record {number}, is not an object.", "Write each question as {...}.")
         if record:
             yield Row(f"record {number}", record)
 
@@ -146,6 +146,6 @@ def _parquet(path: Path) -> Iterator[Row]:
                 raise _too_long(path)
             records = file.read(use_threads=False).to_pylist()
     except (OSError, pa.ArrowException) as error:
-        raise InputError(f"{path} cannot be read as parquet ({summarise(error)}).\nSave it again.") from None
+        raise InputError(f"{path} cannot be read as parquet ({summarise(error)}).", "Save it again.") from None
     check_shape(path, records, _MOST_VALUES)
     return (Row(f"row {n}", own) for n, own in enumerate(records, 1) if any(item is not None for item in own.values()))

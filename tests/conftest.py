@@ -1,15 +1,13 @@
-import contextlib
 import os
 import shutil
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
-import tiny
-from user import SHARED_DATA, User
 
-from evalsweep.workers.environment import NO_TELEMETRY
+from evalsweep.workers.process.environment import NO_TELEMETRY
+from support import tiny
+from support.user import SHARED_DATA, User, user_with
 
 os.environ |= NO_TELEMETRY | {"CUDA_VISIBLE_DEVICES": ""}
 os.environ.pop("EVALSWEEP_STORE", None)
@@ -82,18 +80,6 @@ def prepared_store(tmp_path_factory, model, mirror):
     user.run(user.write_sweep(checkpoints=[model], tasks=tasks), "--dry-run")
     shutil.rmtree(user.store / "logs")
     return user.store
-
-
-@contextlib.contextmanager
-def user_with(store, folder, mirror):
-    user = User(folder, mirror)
-    shutil.copytree(store, user.store)
-    try:
-        yield user
-    finally:
-        for process in user.processes():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
 
 
 @pytest.fixture

@@ -15,15 +15,15 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Literal
 
+from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Failure, Response
-from evalsweep.workers import devices, files
+from evalsweep.workers import devices
+from evalsweep.workers.checkpoint import files
+from evalsweep.workers.checkpoint.hashing import hash_checkpoint
+from evalsweep.workers.checkpoint.links import links_folder
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.engines.base import Engine
-from evalsweep.workers.environment import collect_garbage_rarely
-from evalsweep.workers.errors import Refused, explain, shortage
-from evalsweep.workers.guard import guard
-from evalsweep.workers.hashing import hash_checkpoint
-from evalsweep.workers.links import links_folder
+from evalsweep.workers.errors import explain, shortage
 from evalsweep.workers.messages import (
     Add,
     Command,
@@ -38,6 +38,8 @@ from evalsweep.workers.messages import (
     Started,
     Warm,
 )
+from evalsweep.workers.process.environment import collect_garbage_rarely
+from evalsweep.workers.process.guard import guard
 
 _POLL_SECONDS = 0.1
 _GATHER_SECONDS = 0.02
@@ -177,8 +179,8 @@ class Worker:
         except BaseException as error:
             traceback.print_exc()
             lost = Lost(self._number, self._outbox.serial, explain(error), self._during)
-            if isinstance(error, Refused):
-                lost = dataclasses.replace(lost, cause="refused")
+            if isinstance(error, InputError):
+                lost = dataclasses.replace(lost, cause="refused", remedy=error.remedy)
             elif lacking := shortage(error):
                 lost = dataclasses.replace(lost, cause="memory", shortage=lacking)
             self._outbox.report(lost)

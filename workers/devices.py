@@ -10,6 +10,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from evalsweep.tasks.errors import InputError
+
 _PACKAGES = (
     "evalsweep",
     "lm_eval",
@@ -63,8 +65,8 @@ def gpu_names() -> list[str]:
         return []
 
 
-def unusable_gpu() -> str | None:
-    """If this process has a GPU that torch cannot use, returns the cause, and on its next line the remedy."""
+def unusable_gpu() -> InputError | None:
+    """If this process has a GPU that torch cannot use, returns the error that says why."""
     import torch
 
     # Ray and Slurm name a process's GPUs in this variable, also where nvidia-smi is missing or fails.
@@ -73,9 +75,11 @@ def unusable_gpu() -> str | None:
         return None
     cause = f"torch {torch.__version__} cannot use the GPU"
     if not torch.version.cuda and not torch.version.hip:
-        return f"{cause}, since it is a build for CPUs.\nInstall a build of torch for your GPU."
+        return InputError(f"{cause}, since it is a build for CPUs.", "Install a build of torch for your GPU.")
     needed = f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}"
-    return f"{cause}: it needs a driver for {needed}.\nUpdate the driver, or install a build of torch that suits it."
+    return InputError(
+        f"{cause}: it needs a driver for {needed}.", "Update the driver, or install a build of torch that suits it."
+    )
 
 
 def can_run_vllm() -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from evalsweep.tasks.errors import Unsuited
 from evalsweep.tasks.requests import Request
 from evalsweep.workers import prefixes
-from evalsweep.workers.errors import Refused
 
 TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
 _MESSAGES = '{"chat for a server": '
@@ -75,12 +75,14 @@ class Encoder:
         import jinja2
 
         if self.server_renders and not add_generation_prompt:
-            raise Refused("the task begins the answer, which the server's chat API cannot go on with.\nUse --no-chat.")
+            raise Unsuited(
+                "the task begins the answer, which the server's chat API cannot go on with.", "Use --no-chat."
+            )
         if self.server_renders:
             return as_messages(messages, think)
         if not self.tokenizer.chat_template:
-            raise Refused(
-                "its tokenizer has no chat template.\nLeave out --chat, or name one that has with --tokenizer."
+            raise Unsuited(
+                "its tokenizer has no chat template.", "Leave out --chat, or name one that has with --tokenizer."
             )
         try:
             text: str = self.tokenizer.apply_chat_template(
@@ -92,7 +94,9 @@ class Encoder:
                 **_switch(think),
             )
         except jinja2.TemplateError as error:
-            raise Refused(f"its chat template refuses the prompt ({error}).\nLeave out --system or --chat.") from error
+            raise Unsuited(
+                f"its chat template refuses the prompt ({error}).", "Leave out --system or --chat."
+            ) from error
         return text
 
     def encode(self, texts: Iterable[str]) -> dict[str, list[int]]:
@@ -146,7 +150,7 @@ class Encoder:
     def _prefixed(self, tokens: list[int]) -> list[int]:
         """Something to condition the first token on, unless the text brings its own."""
         if self._prefix is None:
-            raise Refused("its tokenizer has no BOS or EOS token to begin an empty prompt with.\nUse --tokenizer.")
+            raise Unsuited("its tokenizer has no BOS or EOS token to begin an empty prompt with.", "Use --tokenizer.")
         return tokens if tokens[:1] == [self._prefix] else [self._prefix, *tokens]
 
     def _spans(self, request: Request, tokens: dict[str, list[int]]) -> list[Span]:
@@ -180,18 +184,18 @@ def fit(request: Request, spans: Sequence[Span], window: int, *, truncate: bool)
     cut = dataclasses.replace(request, window=window)
     if request.kind == "loglikelihood_rolling":
         return request if length < window else cut
-    too_long = Refused(
-        f"its prompt has {length:,} tokens, but the window of {window:,} leaves room for {window - 1:,}.\n"
-        "Raise --engine-arg max_model_len, lower --fewshot, or cut prompts with --truncate left."
+    too_long = Unsuited(
+        f"its prompt has {length:,} tokens, but the window of {window:,} leaves room for {window - 1:,}.",
+        "Raise --engine-arg max_model_len, lower --fewshot, or cut prompts with --truncate left.",
     )
     if sampling := request.sampling:
         if length + sampling.max_tokens <= window:
             return request
         if truncate:
             if sampling.max_tokens >= window:
-                raise Refused(
-                    f"an answer of {sampling.max_tokens:,} tokens leaves no prompt in a window of {window:,}.\n"
-                    "Lower --gen max_gen_toks, or leave out --truncate."
+                raise Unsuited(
+                    f"an answer of {sampling.max_tokens:,} tokens leaves no prompt in a window of {window:,}.",
+                    "Lower --gen max_gen_toks, or leave out --truncate.",
                 )
             return cut
         if length >= window:
@@ -199,15 +203,17 @@ def fit(request: Request, spans: Sequence[Span], window: int, *, truncate: bool)
         return dataclasses.replace(request, sampling=dataclasses.replace(sampling, max_tokens=window - length))
     scored = spans[0].scored
     if not scored:
-        raise Refused(f"the continuation {request.continuation!r} adds no token to score.\nCorrect the task's choices.")
+        raise Unsuited(
+            f"the continuation {request.continuation!r} adds no token to score.", "Correct the task's choices."
+        )
     # vLLM generates one token for every request, which takes the window's last place.
     if length < window:
         return request
     if not truncate:
         raise too_long
     if scored >= window - 1:
-        raise Refused(
-            f"its continuation alone has {scored:,} tokens, in a window of {window:,}.\n"
-            "Raise --engine-arg max_model_len."
+        raise Unsuited(
+            f"its continuation alone has {scored:,} tokens, in a window of {window:,}.",
+            "Raise --engine-arg max_model_len.",
         )
     return cut

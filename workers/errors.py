@@ -1,7 +1,9 @@
-"""The error that workers and engines raise about a checkpoint or a setting."""
+"""Tells what kind of failure an engine has had, and puts it into words."""
 
 import re
 from typing import Literal
+
+from evalsweep.tasks.errors import InputError
 
 Shortage = Literal["work", "cache", "taken"]
 """What lacked memory: the computing itself, vLLM's cache at its start, or a start on a GPU that is partly taken."""
@@ -11,10 +13,6 @@ _SHORTAGES: dict[Shortage, str] = {
     "taken": r"Free memory on device .* on startup is less than",
     "work": r"MemoryError|out of memory|can(no|')t allocate memory|no available memory",
 }
-
-
-class Refused(Exception):
-    """A checkpoint or a setting cannot be used. The message names the cause, and on its next line the remedy."""
 
 
 def shortage(error: BaseException) -> Shortage | None:
@@ -29,7 +27,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def explain(error: BaseException) -> str:
-    """A short account of why something failed on a worker."""
-    if isinstance(error, Refused):
-        return str(error)
+    """Returns a short account of why something failed on a worker."""
+    if isinstance(error, InputError):
+        return error.cause
     return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+
+
+def as_input_error(error: BaseException) -> InputError:
+    """Returns an error that the driver can unpickle, whichever library raised this one."""
+    return InputError(explain(error), error.remedy if isinstance(error, InputError) else "")

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Failure, Request, Response
+from evalsweep.workers.checkpoint.files import Digest, File
 from evalsweep.workers.engines.base import Settings, Shortcut
 from evalsweep.workers.errors import Shortage
-from evalsweep.workers.files import Digest, File
 from evalsweep.workers.placement import Node
 
 
@@ -112,7 +113,7 @@ class Arranged:
 
 @dataclass(frozen=True, slots=True)
 class PoolFailed:
-    reason: str
+    error: InputError
     refused: bool
     """Whether the user's settings are at fault."""
 
@@ -149,7 +150,7 @@ class FileHashed:
 class Hashed:
     job: int
     seconds: float
-    fault: str | None = None
+    fault: InputError | None = None
     node: str | None = None
 
 
@@ -190,6 +191,7 @@ class Lost:
     node: str | None = None
     shortage: Shortage = "work"
     """What lacked memory, if that is the cause."""
+    remedy: str = ""
 
 
 Event = Surveyed | Arranged | PoolFailed | Notice | Started | Unplaced | FileHashed | Hashed | Loaded | Output | Lost

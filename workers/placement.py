@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evalsweep.workers.errors import Refused
+from evalsweep.tasks.errors import InputError
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,21 +28,22 @@ def place(nodes: Sequence[Node], workers: int | None, gpus_each: int) -> Placeme
         hosts = [node for node in nodes if node.gpus >= gpus_each]
         room = sum(node.gpus // gpus_each for node in hosts)
         if not room:
-            raise Refused(
+            raise InputError(
                 f"a worker needs {gpus_each} GPUs on one node, but the largest node has "
-                f"{max(node.gpus for node in nodes)}.\nLower --engine-arg tensor_parallel_size."
+                f"{max(node.gpus for node in nodes)}.",
+                "Lower --engine-arg tensor_parallel_size.",
             )
         if workers and workers > room:
-            raise Refused(
-                f"{workers} workers of {gpus_each} GPU(s) each do not fit: {gpus} GPU(s) have room for {room}.\n"
-                "Lower --workers."
+            raise InputError(
+                f"{workers} workers of {gpus_each} GPU(s) each do not fit: {gpus} GPU(s) have room for {room}.",
+                "Lower --workers.",
             )
         workers = workers or room
         threads = min(node.cpus // min(workers, node.gpus // gpus_each) for node in hosts)
         return Placement(workers, gpus_each, max(1, threads), len(hosts))
     hosts = [node for node in nodes if node.cpus]
     if not hosts:
-        raise Refused("the Ray cluster has no CPU or GPU to run a worker on.\nStart its nodes first.")
+        raise InputError("the Ray cluster has no CPU or GPU to run a worker on.", "Start its nodes first.")
     workers = workers or len(hosts)
     threads = min(node.cpus for node in hosts) // math.ceil(workers / len(hosts))
     return Placement(workers, 0, max(1, threads), len(hosts))

@@ -5,10 +5,10 @@ import sys
 
 import typer
 
-from evalsweep.orchestrator.cli import compare, exchange, lm_eval, query, rescore, run, tasks, trial, upkeep, verify
+from evalsweep.orchestrator.cli import compare, exchange, lm_eval, query, rescore, run, single, tasks, upkeep, verify
 from evalsweep.orchestrator.text import labelled
 from evalsweep.tasks.errors import InputError
-from evalsweep.workers.environment import collect_garbage_rarely
+from evalsweep.workers.process.environment import collect_garbage_rarely
 
 app = typer.Typer(
     help="Evaluate many checkpoints on many benchmarks, and never compute an answer twice.",
@@ -21,7 +21,7 @@ app = typer.Typer(
 for command in (
     *(run.run, run.prepare, query.status, query.scores, query.samples, compare.compare, compare.best),
     *(exchange.report, query.sql, rescore.rescore, exchange.import_, exchange.export),
-    *(trial.generate, trial.speed, tasks.tasks, lm_eval.lm_eval, verify.verify, upkeep.doctor, upkeep.gc),
+    *(single.generate, single.speed, tasks.tasks, lm_eval.lm_eval, verify.verify, upkeep.doctor, upkeep.gc),
 ):
     settings = lm_eval.SETTINGS if command is lm_eval.lm_eval else None
     app.command(command.__name__.strip("_").replace("_", "-"), context_settings=settings)(command)

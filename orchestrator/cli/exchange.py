@@ -91,7 +91,7 @@ def export(
     from evalsweep.orchestrator.store.database import Database
 
     if to and (target or form or samples or wanted.superseded):
-        raise InputError("--to sends the current scores.\nLeave out -o, --format, --samples and --all.")
+        raise InputError("--to sends the current scores.", "Leave out -o, --format, --samples and --all.")
     with contextlib.closing(Database.existing(store_folder(store))) as database:
         if not to:
             for path in exporting.to_files(database, wanted, target, form, samples=samples):

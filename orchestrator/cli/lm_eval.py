@@ -25,13 +25,13 @@ def lm_eval(
     store: StoreOption = None,
 ) -> None:
     """Run an lm-eval command line as a sweep, and write lm-eval's files. Give its flags beside these."""
-    from evalsweep.orchestrator import lm_eval_line
     from evalsweep.orchestrator.exchange import lm_eval_files
-    from evalsweep.orchestrator.selection import Selection
-    from evalsweep.orchestrator.spec import redact
+    from evalsweep.orchestrator.plan.selection import Selection
     from evalsweep.orchestrator.store import queries
     from evalsweep.orchestrator.store.database import Database
     from evalsweep.orchestrator.store.filter import Filter
+    from evalsweep.orchestrator.sweep import lm_eval_line
+    from evalsweep.orchestrator.sweep.spec import redact
     from evalsweep.tasks.definitions import with_members
 
     flags = lm_eval_line.parse(context.args)
@@ -62,4 +62,4 @@ def _check_writable(folder: Path) -> None:
     try:
         tempfile.TemporaryFile(dir=next(own for own in (folder, *folder.absolute().parents) if own.exists())).close()
     except OSError as error:
-        raise InputError(f"{folder} cannot be written: {error.strerror}.\nName another --output_path.") from None
+        raise InputError(f"{folder} cannot be written: {error.strerror}.", "Name another --output_path.") from None

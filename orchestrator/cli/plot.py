@@ -17,7 +17,7 @@ _MARKERS = "●×▲■◆○+△□◇"  # noqa: RUF001
 
 def print_curves(rows: Sequence[Row]) -> None:
     if not (points := [row for row in rows if row["step"] is not None and row["value"] is not None]):
-        raise InputError("none of these checkpoints has a step in its name, so there is no curve.\nLeave out --plot.")
+        raise InputError("none of these checkpoints has a step in its name, so there is no curve.", "Leave out --plot.")
     names, width = series.Names(rows), shutil.get_terminal_size().columns
     for place, own in enumerate(series.by_measure(points)):
         lower = ", lower is better" if series.sign(own[0]) < 0 else ""

@@ -36,7 +36,7 @@ def scores(
     from evalsweep.orchestrator.store.queries import public
 
     if plot and (long or wanted.superseded or form != Format.table):
-        raise InputError("--plot draws the current results.\nLeave out --long, --all and --format.")
+        raise InputError("--plot draws the current results.", "Leave out --long, --all and --format.")
     folder, brief = store_folder(store), form in (Format.table, Format.md) and not (long or wanted.superseded)
     rows = score_rows(folder, wanted, main=brief)
     if not (brief and rows):

@@ -31,9 +31,9 @@ def rescore(
     store: StoreOption = None,
 ) -> None:
     """Score stored responses again, after a task's filter or metric has changed. It needs no checkpoint."""
+    from evalsweep.orchestrator.driver.display import Progress
     from evalsweep.orchestrator.outcome import Problems
-    from evalsweep.orchestrator.progress import Progress
-    from evalsweep.orchestrator.rescoring import Rescorer
+    from evalsweep.orchestrator.scoring.rescoring import Rescorer
     from evalsweep.orchestrator.store import queries, runs, upkeep
     from evalsweep.orchestrator.store.database import Database
     from evalsweep.orchestrator.store.filter import Filter
@@ -63,7 +63,7 @@ def rescore(
         if not task and (others := sorted({row.task for row in stored} - names)):
             display.notice(f"left out: {listed(others)}. They need -t FILE, --include-path or --allow-code-execution.")
         if not (stored := [row for row in stored if row.task in names]):
-            raise InputError("no result matches.\n`evalsweep scores` lists them.")
+            raise InputError("no result matches.", "`evalsweep scores` lists them.")
 
         log = new_log(folder)
         process = resources.enter_context(contextlib.closing(TaskProcess(log, trust_remote_code=trust_remote_code)))

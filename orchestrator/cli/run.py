@@ -17,7 +17,7 @@ from evalsweep.tasks.errors import InputError
 if TYPE_CHECKING:
     from evalsweep.orchestrator.api import Mode
     from evalsweep.orchestrator.outcome import Outcome
-    from evalsweep.orchestrator.spec import Sweep
+    from evalsweep.orchestrator.sweep.spec import Sweep
 
 JsonOption = Annotated[bool, Option("--json", help="Print the outcome as JSON.")]
 
@@ -49,7 +49,7 @@ def prepare(sweep: "Sweep", store: StoreOption = None, as_json: JsonOption = Fal
 
 def execute(sweep: "Sweep", store: Path | None, mode: "Mode", *, force: bool) -> tuple["Outcome", int | None]:
     from evalsweep.orchestrator.api import Run
-    from evalsweep.orchestrator.progress import Progress
+    from evalsweep.orchestrator.driver.display import Progress
     from evalsweep.orchestrator.store import store_folder
 
     with Progress() as display:

@@ -9,7 +9,7 @@ from typer import Option
 from evalsweep.orchestrator.cli.options import IncludePathOption, TagOption, split_commas, takes
 
 if TYPE_CHECKING:
-    from evalsweep.orchestrator.spec import Sweep
+    from evalsweep.orchestrator.sweep.spec import Sweep
 
 Checkpoints = Annotated[
     list[str] | None,
@@ -111,8 +111,8 @@ def _sweep(
     data_dir: Annotated[Path | None, Option(metavar="DIR", help="A local mirror of datasets.")] = None,
     include_path: IncludePathOption = None,
 ) -> "Sweep":
-    from evalsweep.orchestrator.spec import Sweep
-    from evalsweep.orchestrator.sweep_file import parse_pairs
+    from evalsweep.orchestrator.sweep.spec import Sweep
+    from evalsweep.orchestrator.sweep.sweep_file import parse_pairs
 
     flags: dict[str, Any] = {
         "checkpoints": checkpoint or None,

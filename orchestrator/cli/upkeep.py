@@ -23,8 +23,8 @@ def doctor(
     store: StoreOption = None,
 ) -> None:
     """Check the GPUs, vLLM, Ray, shared memory and the store."""
-    from evalsweep.orchestrator import checkup
-    from evalsweep.orchestrator.rebuild import rebuild as restore
+    from evalsweep.orchestrator.upkeep.doctor import Finding, check_machine, check_store
+    from evalsweep.orchestrator.upkeep.rebuild import rebuild as restore
 
     folder = store_folder(store)
     if rebuild:
@@ -33,10 +33,10 @@ def doctor(
             print(labelled("notice", f"the damaged database is kept as {rebuilt.set_aside}."), file=sys.stderr)
         unreadable = f"; unreadable: {listed(rebuilt.unreadable, 3)}" if rebuilt.unreadable else ""
         detail = f"{rebuilt.restored:,} result(s) restored{unreadable}"
-        findings = [checkup.Finding("rebuild", "failed" if unreadable else "ok", detail)]
+        findings = [Finding("rebuild", "failed" if unreadable else "ok", detail)]
     else:
-        findings = list(checkup.check_machine(ray))
-    findings += checkup.check_store(folder)
+        findings = list(check_machine(ray))
+    findings += check_store(folder)
     output.print_rows(form, (finding._asdict() for finding in findings), views.findings)
     raise typer.Exit(1 if any(finding.state == "failed" for finding in findings) else 0)
 
@@ -57,17 +57,17 @@ def gc(
     store: StoreOption = None,
 ) -> None:
     """Show, then free, what can be made again without a GPU. A result must match all given filters to be deleted."""
-    from evalsweep.orchestrator.garbage import Garbage
     from evalsweep.orchestrator.store import upkeep
     from evalsweep.orchestrator.store.database import Database
     from evalsweep.orchestrator.store.filter import Filter
+    from evalsweep.orchestrator.upkeep.garbage import Garbage
 
     names_some = bool(model or checkpoint or split_commas(task))
     wanted = Filter(model or (), checkpoint or (), split_commas(task), superseded=True)
     with contextlib.closing(Database.existing(store_folder(store))) as database:
         named = upkeep.named(database, wanted, superseded_only=superseded) if superseded or names_some else []
         if names_some and not named and not superseded:
-            raise InputError("no result matches.\n`evalsweep scores --all` lists them.")
+            raise InputError("no result matches.", "`evalsweep scores --all` lists them.")
         garbage = Garbage(database, named)
         rows = [{"kind": own.kind, "name": own.name, "bytes": own.bytes()} for own in garbage.pieces]
         if not output.print_rows(form, rows, views.garbage):

@@ -11,12 +11,12 @@ from typer import Option
 
 from evalsweep.orchestrator.cli import output, views
 from evalsweep.orchestrator.cli.options import Format, takes
-from evalsweep.orchestrator.cli.trial import named_checkpoints
+from evalsweep.orchestrator.cli.single import named_checkpoints
 from evalsweep.orchestrator.text import printable, size
 
 if TYPE_CHECKING:
-    from evalsweep.orchestrator.selection import Candidate
-    from evalsweep.orchestrator.verify.verification import Verdict
+    from evalsweep.orchestrator.plan.selection import Candidate
+    from evalsweep.orchestrator.single.verify.verification import Verdict
 
 
 @takes(named_checkpoints, without=["model"])
@@ -25,8 +25,8 @@ def verify(
     as_json: Annotated[bool, Option("--json", help="Print the checks as JSON.")] = False,
 ) -> None:
     """Check an engine's numbers and shortcuts against plain transformers, on this machine. Nothing is stored."""
-    from evalsweep.orchestrator.trial.trial import Trial, passing_store
-    from evalsweep.orchestrator.verify.verification import Verification
+    from evalsweep.orchestrator.single.process import Trial, passing_store
+    from evalsweep.orchestrator.single.verify.verification import Verification
 
     if candidates[1:]:
         output.print_notice(f"-c names {len(candidates)} checkpoints; verifying {candidates[-1].checkpoint.label}.")

@@ -10,7 +10,6 @@ from typing import BinaryIO
 
 from evalsweep.orchestrator.durable import users_file
 from evalsweep.orchestrator.exchange import lm_eval_files, row_formats
-from evalsweep.orchestrator.exchange.targets import Target
 from evalsweep.orchestrator.history import samples as sample_reader
 from evalsweep.orchestrator.history import series
 from evalsweep.orchestrator.history.rows import as_table
@@ -18,6 +17,7 @@ from evalsweep.orchestrator.store import new_log, queries
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row
+from evalsweep.orchestrator.sweep.trackers import Target
 from evalsweep.tasks.errors import InputError
 
 _FORMATS = ("csv", "json", "parquet", "lm-eval")
@@ -29,15 +29,15 @@ def to_files(
     database: Database, wanted: Filter, target: Path | None, form: str | None, *, samples: bool
 ) -> Iterator[Path]:
     if (form := form or (target.suffix.lower().removeprefix(".") if target else "csv")) not in _FORMATS:
-        raise InputError(f"there is no format '{form}'.\nUse --format with one of: {', '.join(_FORMATS)}.")
+        raise InputError(f"there is no format '{form}'.", f"Use --format with one of: {', '.join(_FORMATS)}.")
     if not target and form in ("parquet", "lm-eval"):
-        raise InputError(f"{form} cannot go to stdout.\nName a {'file' if form == 'parquet' else 'folder'} with -o.")
+        raise InputError(f"{form} cannot go to stdout.", f"Name a {'file' if form == 'parquet' else 'folder'} with -o.")
     if target and form == "lm-eval":
         yield from _as_lm_eval(database, _scores(database, wanted), target, samples=samples)
         return
     rows = sample_reader.rows(database, wanted, sample_reader.Only()) if samples else None
     if rows and (first := next(rows, None)) is None:
-        raise InputError("no samples match.\n`evalsweep samples` lists them.")
+        raise InputError("no samples match.", "`evalsweep samples` lists them.")
     every = itertools.chain([first], rows) if rows and first else queries.public(_scores(database, wanted))
     write = row_formats.write_csv if form == "csv" else row_formats.write_json
     if not target:
@@ -56,13 +56,13 @@ def to_files(
 
 def to_trackers(database: Database, wanted: Filter, targets: Sequence[str]) -> tuple[int, list[str]]:
     """Returns how many scores there were, and what failed."""
-    from evalsweep.orchestrator.exchange.tracking import Tracking
+    from evalsweep.orchestrator.trackers.feeding import Tracking
 
     for target in targets:
         try:
             Target.parse(target)
         except ValueError as error:
-            raise InputError(f"--to cannot be '{target}'.\n{str(error)[0].upper()}{str(error)[1:]}.") from None
+            raise InputError(f"--to cannot be '{target}'.", f"{str(error)[0].upper()}{str(error)[1:]}.") from None
     rows, faults = _scores(database, wanted), list[str]()
     tracking = Tracking(targets, new_log(database.folder), faults.append)
     tracking.send(rows)
@@ -72,7 +72,7 @@ def to_trackers(database: Database, wanted: Filter, targets: Sequence[str]) -> t
 
 def _scores(database: Database, wanted: Filter) -> list[Row]:
     if not (rows := queries.scores(database, wanted)):
-        raise InputError("no scores match.\n`evalsweep scores` lists them.")
+        raise InputError("no scores match.", "`evalsweep scores` lists them.")
     return rows
 
 

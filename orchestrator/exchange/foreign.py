@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from evalsweep.orchestrator.spec import is_secret, redact
+from evalsweep.orchestrator.sweep.spec import is_secret, redact
 from evalsweep.tasks.keys import digest
 from evalsweep.tasks.scores import Score, number
 

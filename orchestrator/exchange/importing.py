@@ -7,14 +7,13 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from evalsweep.orchestrator import records, sealed, shards
-from evalsweep.orchestrator.checkpoints import Checkpoint, as_named
+from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, as_named
 from evalsweep.orchestrator.exchange import lighteval_reader, lm_eval_reader, lm_eval_samples, merging
 from evalsweep.orchestrator.exchange.foreign import Finding, Foreign
-from evalsweep.orchestrator.records import Record
-from evalsweep.orchestrator.store import results, runs
+from evalsweep.orchestrator.store import records, results, runs, sealed, shards
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.queries import Row
+from evalsweep.orchestrator.store.records import Record
 from evalsweep.orchestrator.store.responses import Scope
 from evalsweep.orchestrator.text import label
 from evalsweep.tasks.errors import InputError, summarise
@@ -79,7 +78,7 @@ class Importer:
 
     def _merge(self, path: Path) -> Row:
         if path.resolve() == self._store.resolve():
-            raise InputError(f"{path} is the store itself.\nName the one to merge it into with --store.")
+            raise InputError(f"{path} is the store itself.", "Name the one to merge it into with --store.")
         self._run  # noqa: B018  While it lives, `gc` leaves alone the files that have no row yet.
         added, known = merging.merge(self._database, path, self._tags, self._fail)
         return {"path": str(path), "source": "evalsweep", "checkpoint": "", "added": added, "known": known}
@@ -88,22 +87,24 @@ class Importer:
         try:
             content = json.loads(read_text(path, _MOST_BYTES, None, None))
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not valid JSON ({error}).\nCopy it again.") from None
+            raise InputError(f"{path} is not valid JSON ({error}).", "Copy it again.") from None
         readers = (
             own for own in (lighteval_reader, lm_eval_reader) if isinstance(content, dict) and own.recognises(content)
         )
         if (reader := next(readers, None)) is None:
             if is_named or path.name.startswith("results"):
-                raise InputError(f"{path} is not a results file of lm-eval or lighteval.\n{_REMEDY}")
+                raise InputError(f"{path} is not a results file of lm-eval or lighteval.", _REMEDY)
             return []
         try:
             found: Foreign = reader.read(path, content, self._model)
             named = as_named(found.name, found.revision)
             blanks = _records(found, named, digest(content), self._model)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise InputError(f"{path} cannot be imported ({summarise(error)}).\nCheck that it is unchanged.") from None
+            raise InputError(
+                f"{path} cannot be imported ({summarise(error)}).", "Check that it is unchanged."
+            ) from None
         if not blanks:
-            raise InputError(f"{path} holds no score.\nCheck that its run finished.")
+            raise InputError(f"{path} holds no score.", "Check that its run finished.")
         self._check_name(path, named, blanks[0].result)
         added, first = self._add(found, blanks), blanks[0].result
         name = label(first["model"], first["checkpoint"], first["step"])
@@ -148,8 +149,8 @@ class Importer:
             other = next(iter(others), named.path)
         if other != named.path:
             raise InputError(
-                f"{path}: {named.path} and {other} would both be {result['model']}.\n"
-                "Import it on its own, with --model: a new name, or the same if it is the same run."
+                f"{path}: {named.path} and {other} would both be {result['model']}.",
+                "Import it on its own, with --model: a new name, or the same if it is the same run.",
             )
 
     def _samples(self, finding: Finding) -> list[lm_eval_samples.Logged]:

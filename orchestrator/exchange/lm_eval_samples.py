@@ -42,8 +42,8 @@ def read(path: Path, filters: list[str], length: int | None) -> list[Logged]:
                 logged.marks[name] = {"metrics": metrics, "filtered": plain(row["filtered_resps"])}
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
-            f"{path}, line {number or 1}, is not a sample of lm-eval's ({summarise(error)}).\n"
-            "The task's scores are imported without samples. Copy the file again, and import it again."
+            f"{path}, line {number or 1}, is not a sample of lm-eval's ({summarise(error)}).",
+            "The task's scores are imported without samples. Copy the file again, and import it again.",
         ) from None
     return [found[doc] for doc in sorted(found)]
 

@@ -8,12 +8,11 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from evalsweep.orchestrator import parquet, records, shards
 from evalsweep.orchestrator.durable import durably
-from evalsweep.orchestrator.records import Record
-from evalsweep.orchestrator.store import results, runs, upkeep
+from evalsweep.orchestrator.store import parquet, records, results, runs, shards, upkeep
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
+from evalsweep.orchestrator.store.records import Record
 from evalsweep.orchestrator.store.responses import Scope
 from evalsweep.tasks.errors import InputError
 
@@ -52,7 +51,7 @@ def _fetch(source: Path, store: Path, name: str) -> Record:
     record = records.read(source, name)
     needed = [*(shards.path(Path(), own).as_posix() for own in record.task["shards"]), record.sealed or name, name]
     if record.name != name or not all(map(_FILE.fullmatch, needed)):
-        raise InputError(f"{source / name} names files outside its store.\nRestore the file.")
+        raise InputError(f"{source / name} names files outside its store.", "Restore the file.")
     for own in needed:
         if (store / own).exists():
             continue

@@ -33,20 +33,20 @@ def rank(database: Database, wanted: Filter, alpha: float) -> Ranking:
     check_alpha(alpha)
     every = [row for row in queries.scores(database, wanted, main=True) if row["value"] is not None]
     if absent := [own for own in wanted.tasks if not fnmatch.filter({row["task"] for row in every}, own)]:
-        raise InputError(f"there are no such scores of {absent[0]}.\n`evalsweep scores --long` lists them.")
+        raise InputError(f"there are no such scores of {absent[0]}.", "`evalsweep scores --long` lists them.")
     firsts = series.leading(every, wanted.metrics)
     tops = {row["id"] for row in series.top_level(firsts, wanted.tasks)}
     # A task stays within its group also where a checkpoint has not come to the group's average.
     within = {(row["task"], row["variant"]) for row in firsts if row["id"] not in tops}
     rows = [row for row in firsts if (row["task"], row["variant"]) not in within]
     if not (rows := [row for row in rows if wanted.tasks or not series.is_speed(row)]):
-        raise InputError("no scores match.\n`evalsweep scores` lists them.")
+        raise InputError("no scores match.", "`evalsweep scores` lists them.")
     names, notices = series.Names(rows), list[str]()
     measures = _one_variant_each(rows, names, notices)
     measures = _averageable(measures if wanted.tasks else _usual(measures, names, notices), wanted, notices)
     found = series.grouped((row for own in measures for row in own), series.subject).values()
     if not (whole := [own for own in found if len(own) == len(measures)]):
-        raise InputError("no checkpoint has all of these tasks.\nName fewer with -t, or one model with --model.")
+        raise InputError("no checkpoint has all of these tasks.", "Name fewer with -t, or one model with --model.")
     if partial := [names.subject(own[0]) for own in found if len(own) < len(measures)]:
         notices.append(f"left out, since they lack some of the tasks: {listed(partial)}.")
     whole.sort(key=lambda own: -series.sign(own[0]) * _mean(own))
@@ -97,7 +97,7 @@ def _averageable(measures: list[list[Row]], wanted: Filter, notices: list[str]) 
     odd = [own for own in measures if series.sign(own[0]) < 0 or any(abs(row["value"]) > 1 for row in own)]
     named = listed([f"{own[0]['task']}'s {own[0]['metric']}" for own in odd])
     if odd and (wanted.tasks or len(odd) == len(measures)):
-        raise InputError(f"{named} cannot be averaged with other metrics.\nName one task with -t, or one --metric.")
+        raise InputError(f"{named} cannot be averaged with other metrics.", "Name one task with -t, or one --metric.")
     if odd:
         notices.append(f"left out of the mean, since they are not on its scale: {named}.")
     return [own for own in measures if not any(own is other for other in odd)]

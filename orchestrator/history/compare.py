@@ -37,9 +37,9 @@ def compare(
 ) -> Comparison:
     check_alpha(alpha)
     if (b is None) == (against is None) or against not in (None, "previous", "best"):
-        raise InputError("compare takes two checkpoints, or one with --against previous or best.\nName one of these.")
+        raise InputError("compare takes two checkpoints, or one with --against previous or best.", "Name one of these.")
     if not margin >= 0:
-        raise InputError(f"the margin cannot be {margin}.\nGive the loss to tolerate, such as 0.01.")
+        raise InputError(f"the margin cannot be {margin}.", "Give the loss to tolerate, such as 0.01.")
     candidate = matching.scores_of(database, a if b is None else b, wanted)
     baseline = [] if b is None else matching.scores_of(database, a, wanted)
     if against:
@@ -50,7 +50,7 @@ def compare(
         other = (
             f"{'an earlier' if against == 'previous' else 'another'} checkpoint on the same engine" if against else b
         )
-        raise InputError(f"{a} has no task in common with {other}.\n`evalsweep scores` shows what each has.")
+        raise InputError(f"{a} has no task in common with {other}.", "`evalsweep scores` shows what each has.")
     found = compare_pairs(database, pairs, alpha=alpha, margin=margin)
     if wanted.tasks:
         slower = (row for row in found.rows if series.sign(row) * row["difference"] < -margin)
@@ -71,7 +71,7 @@ def compare(
 
 def check_alpha(alpha: float) -> None:
     if not 0 < alpha < 1:
-        raise InputError(f"alpha cannot be {alpha}.\nGive the chance of a false finding to accept, such as 0.05.")
+        raise InputError(f"alpha cannot be {alpha}.", "Give the chance of a false finding to accept, such as 0.05.")
 
 
 def compare_pairs(database: Database, pairs: Sequence[Pair], *, alpha: float = 0.05, margin: float = 0) -> Comparison:

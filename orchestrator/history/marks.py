@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from evalsweep.orchestrator import sealed, shards
 from evalsweep.orchestrator.history.inference import Array
-from evalsweep.orchestrator.store import queries
+from evalsweep.orchestrator.store import queries, sealed, shards
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row

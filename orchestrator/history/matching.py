@@ -24,11 +24,13 @@ def scores_of(database: Database, name: str, wanted: Filter) -> list[Row]:
     rows = queries.scores(database, dataclasses.replace(wanted, checkpoints=[name]))
     rows = rows or queries.scores(database, dataclasses.replace(wanted, checkpoints=(), models=[name]))
     if not rows:
-        raise InputError(f"{name} has no such scores.\n`evalsweep scores` lists them. Name a checkpoint as MODEL@STEP.")
+        raise InputError(
+            f"{name} has no such scores.", "`evalsweep scores` lists them. Name a checkpoint as MODEL@STEP."
+        )
     found = series.grouped(rows, _NAMES)
     if len(found) > 1:
         names = [f"{model}@{checkpoint}" for model, checkpoint in found]
-        raise InputError(f"{name} could be any of {listed(names)}.\nName one as MODEL@STEP.")
+        raise InputError(f"{name} could be any of {listed(names)}.", "Name one as MODEL@STEP.")
     return [row for row in rows if row["value"] is not None]
 
 
@@ -74,7 +76,7 @@ def earlier_pairs(database: Database, candidate: Sequence[Row], against: str, wa
     """Pairs each score with the previous or the best one of its own series."""
     first = candidate[0]
     if against == "previous" and first["step"] is None:
-        raise InputError(f"{series.checkpoint_name(first)} has no step, so none precedes it.\nName both checkpoints.")
+        raise InputError(f"{series.checkpoint_name(first)} has no step, so none precedes it.", "Name both checkpoints.")
     rows = queries.scores(database, dataclasses.replace(wanted, models=[first["model"]], checkpoints=()), main=True)
     rivals = [
         row

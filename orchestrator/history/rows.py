@@ -38,7 +38,7 @@ def make_filter(
         try:
             return None if value is None else parse(value)
         except ValueError as error:
-            raise InputError(f"{name} cannot be {value!r}.\n{str(error)[0].upper()}{str(error)[1:]}.") from None
+            raise InputError(f"{name} cannot be {value!r}.", f"{str(error)[0].upper()}{str(error)[1:]}.") from None
 
     return Filter(
         listed(model),

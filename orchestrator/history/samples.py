@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from evalsweep.orchestrator import sealed, shards
 from evalsweep.orchestrator.history import matching, series
 from evalsweep.orchestrator.history.pairing import Flip, Pairing
-from evalsweep.orchestrator.store import queries
+from evalsweep.orchestrator.store import queries, sealed, shards
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row
@@ -118,7 +117,7 @@ def _is_cut(sample: Row) -> bool:
 
 def _flipped(database: Database, wanted: Filter) -> Iterator[tuple[Row, Row]]:
     if len(wanted.checkpoints) != 2:
-        raise InputError("--flipped takes two checkpoints.\nName them in order: -c BEFORE -c AFTER.")
+        raise InputError("--flipped takes two checkpoints.", "Name them in order: -c BEFORE -c AFTER.")
     before, after = (matching.scores_of(database, name, wanted) for name in wanted.checkpoints)
     pairing, any_paired = Pairing(database), False
     for pair in matching.pairs(before, after, wanted):
@@ -127,5 +126,5 @@ def _flipped(database: Database, wanted: Filter) -> Iterator[tuple[Row, Row]]:
             yield from of_flips(database.folder, flips)
     if not any_paired:
         raise InputError(
-            "the two have no task with the same documents and right or wrong answers.\n`evalsweep compare` says why."
+            "the two have no task with the same documents and right or wrong answers.", "`evalsweep compare` says why."
         )

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from evalsweep.orchestrator import sealed, shards
 from evalsweep.orchestrator.history import excerpts, matching, samples, series
 from evalsweep.orchestrator.history.compare import compare_pairs
 from evalsweep.orchestrator.history.matching import Pair
 from evalsweep.orchestrator.history.pairing import Flip
+from evalsweep.orchestrator.store import sealed, shards
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row
@@ -70,7 +70,9 @@ def comparisons(
         except InputError as error:
             notices.append(str(error))
     if named and not found and not notices:
-        raise InputError(f"{named[0]} has no task in common with {named[1]}.\n`evalsweep scores` shows what each has.")
+        raise InputError(
+            f"{named[0]} has no task in common with {named[1]}.", "`evalsweep scores` shows what each has."
+        )
     return found
 
 

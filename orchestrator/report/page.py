@@ -26,7 +26,7 @@ def write(database: Database, wanted: Filter, compared: tuple[str, str] | None, 
     from plotly.offline import get_plotlyjs
 
     if not (rows := [row for row in queries.scores(database, wanted, main=True) if row["value"] is not None]):
-        raise InputError("no scores match.\n`evalsweep scores` lists them.")
+        raise InputError("no scores match.", "`evalsweep scores` lists them.")
     names, notices = series.Names(rows), list[str]()
     found = series.grouped(rows, series.subject).values()
     subjects = sorted(found, key=lambda own: (own[0]["model"], names.engine(own[0])))

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from sqlalchemy import delete, insert, select
 
-from evalsweep.orchestrator.checkpoints import Checkpoint
 from evalsweep.orchestrator.store import runs
 from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.store.named import NamedCheckpoint
 from evalsweep.orchestrator.store.schema import copies
 
 
@@ -26,7 +26,7 @@ class Copy(NamedTuple):
 
 
 def add(
-    database: Database, folder: str, original: Checkpoint, run: int | None, wanted: Sequence[Sequence[str]] = ()
+    database: Database, folder: str, original: NamedCheckpoint, run: int | None, wanted: Sequence[Sequence[str]] = ()
 ) -> None:
     row = Copy(folder, original.model, original.name, original.step, original.path, original.origin, run, wanted)
     with database.write() as connection:

@@ -29,8 +29,8 @@ def check_sqlite() -> str:
     version = ".".join(map(str, sqlite3.sqlite_version_info))
     if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
         raise InputError(
-            f"this Python has SQLite {version}, and a store needs {'.'.join(map(str, _OLDEST_SQLITE))} or newer.\n"
-            "Install evalsweep in a Python that brings its own SQLite, such as one from uv or conda."
+            f"this Python has SQLite {version}, and a store needs {'.'.join(map(str, _OLDEST_SQLITE))} or newer.",
+            "Install evalsweep in a Python that brings its own SQLite, such as one from uv or conda.",
         )
     return version
 
@@ -47,7 +47,7 @@ class Database:
                 folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(
-                f"the store {folder} cannot be made: {error.strerror}.\nName another with --store."
+                f"the store {folder} cannot be made: {error.strerror}.", "Name another with --store."
             ) from None
         self.mount = mount_of(folder)
         self._presence = Presence(folder, self.mount) if self.mount.local_locks else None
@@ -55,7 +55,9 @@ class Database:
             # WAL lets queries run beside a sweep, but needs memory shared by all who open the file. It is turned on
             # only in a new store, since the server of a network filesystem takes its own disk for a local one.
             if self.mount.on_network and not self._set_journal("delete"):
-                raise InputError(f"the store {folder} is in use in WAL mode.\nEnd the runs that use it, and try again.")
+                raise InputError(
+                    f"the store {folder} is in use in WAL mode.", "End the runs that use it, and try again."
+                )
             if (revision := self._revision()) != REVISION:
                 self._migrate()
             if revision is None and not self.mount.on_network:
@@ -71,7 +73,7 @@ class Database:
     @classmethod
     def existing(cls, folder: Path) -> Self:
         if not cls.exists(folder):
-            raise InputError(f"there is no store at {folder}.\nName it with --store.")
+            raise InputError(f"there is no store at {folder}.", "Name it with --store.")
         return cls(folder)
 
     def read(self) -> contextlib.AbstractContextManager["Connection"]:
@@ -126,10 +128,8 @@ class Database:
                 raise
             cause = f"the store {self._path} cannot be used: {fault}."
             if getattr(fault, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-                raise Damaged(
-                    f"{cause}\nRestore it with `evalsweep doctor --rebuild`, or use another --store."
-                ) from error
-            raise InputError(f"{cause}\nCheck the disk's space and the file's permissions, then run again.") from error
+                raise Damaged(cause, "Restore it with `evalsweep doctor --rebuild`, or use another --store.") from error
+            raise InputError(cause, "Check the disk's space and the file's permissions, then run again.") from error
 
     def _revision(self) -> str | None:
         """Read without alembic, whose import would slow every command."""
@@ -143,9 +143,9 @@ class Database:
         with self.write() as connection:
             revision = self._revision()
             if revision is None and self.rows("SELECT 1 FROM sqlite_master"):
-                raise InputError(f"{self._path} is not an evalsweep store.\nName another folder with --store.")
+                raise InputError(f"{self._path} is not an evalsweep store.", "Name another folder with --store.")
             if revision is not None and revision > REVISION:
-                raise InputError(f"the store {self.folder} was written by a newer evalsweep.\nUpgrade evalsweep.")
+                raise InputError(f"the store {self.folder} was written by a newer evalsweep.", "Upgrade evalsweep.")
             migrations.upgrade(connection)
 
     def _set_journal(self, mode: str) -> bool:

@@ -9,7 +9,7 @@ from sqlalchemy import bindparam, insert, select
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.schema import digests, memos
 from evalsweep.tasks.keys import digest as key_of
-from evalsweep.workers.files import Digest, File, digest_file, stamp
+from evalsweep.workers.checkpoint.files import Digest, File, digest_file, stamp
 
 _AT_ONCE = 500
 _FIND_DIGESTS = select(digests).where(digests.c.file.in_(bindparam("files", expanding=True)))

@@ -54,13 +54,15 @@ class Presence:
             others = sorted(own for own, _ in present if own != host)
             if others and (host, "open") not in present:
                 raise InputError(
-                    f"{others[0]} has the store {store} open, and its mount's locks are local ({mount.local_locks}).\n"
+                    f"{others[0]} has the store {store} open, and its mount's locks are local ({mount.local_locks}).",
                     f"Use it from that host, or mount it with working locks. If that host's run was killed, wait "
-                    f"{_LAPSE_SECONDS} s."
+                    f"{_LAPSE_SECONDS} s.",
                 )
             asking.replace(self._file)
         except OSError as error:
-            raise InputError(f"{asking.parent} cannot be written: {error.strerror}.\nCheck its permissions.") from None
+            raise InputError(
+                f"{asking.parent} cannot be written: {error.strerror}.", "Check its permissions."
+            ) from None
         finally:
             with contextlib.suppress(OSError):
                 asking.unlink(missing_ok=True)

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Table, and_, delete, select
 
-from evalsweep.orchestrator import sealed
-from evalsweep.orchestrator.store import schema
+from evalsweep.orchestrator.store import schema, sealed
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.schema import among
 from evalsweep.tasks.errors import InputError
@@ -77,7 +76,7 @@ def read_responses(database: Database, scope: Scope, keys: set[str]) -> dict[str
         with contextlib.suppress(InputError):
             found = {own.key: own for own in sealed.read_responses(file) if own.key in keys} | found
     if len(found) < len(keys):
-        raise InputError(f"{len(keys) - len(found):,} of its responses are no longer in the store.\nRun again.")
+        raise InputError(f"{len(keys) - len(found):,} of its responses are no longer in the store.", "Run again.")
     return found
 
 

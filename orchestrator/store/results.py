@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, bindparam, func, insert, select, update
 
-from evalsweep.orchestrator.records import Record
 from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.store.records import Record
 from evalsweep.orchestrator.store.responses import Scope, drop_from_journal
 from evalsweep.orchestrator.store.schema import engines, fingerprints, results, runs, scores, sealed, tags, tasks
 from evalsweep.tasks.scores import Score, main_score

@@ -104,7 +104,7 @@ def living(database: Database) -> set[int]:
 
 def refuse_if_any_lives(database: Database) -> None:
     if found := living(database):
-        raise InputError(f"run {min(found)} is using the store {database.folder}.\nEnd it, or wait for it.")
+        raise InputError(f"run {min(found)} is using the store {database.folder}.", "End it, or wait for it.")
 
 
 def is_alive(run: Any) -> bool:

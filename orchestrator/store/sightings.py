@@ -7,12 +7,12 @@ from typing import Any
 
 from sqlalchemy import bindparam, delete, insert, select, update
 
-from evalsweep.orchestrator.checkpoints import Checkpoint
 from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.store.named import NamedCheckpoint
 from evalsweep.orchestrator.store.schema import copies, sightings
 
 
-def see(database: Database, run: int, checkpoints: Iterable[Checkpoint]) -> None:
+def see(database: Database, run: int, checkpoints: Iterable[NamedCheckpoint]) -> None:
     rows = [
         {"model": own.model, "checkpoint": own.name, "step": own.step, "path": own.path, "done": False, "run_id": run}
         for own in checkpoints
@@ -22,7 +22,7 @@ def see(database: Database, run: int, checkpoints: Iterable[Checkpoint]) -> None
             connection.execute(insert(sightings).prefix_with("OR REPLACE"), rows)
 
 
-def finish(database: Database, checkpoints: Collection[Checkpoint]) -> None:
+def finish(database: Database, checkpoints: Collection[NamedCheckpoint]) -> None:
     if checkpoints:
         named = sightings.c.model == bindparam("of"), sightings.c.checkpoint == bindparam("name")
         rows = [{"of": own.model, "name": own.name} for own in checkpoints]
@@ -30,7 +30,7 @@ def finish(database: Database, checkpoints: Collection[Checkpoint]) -> None:
             connection.execute(update(sightings).where(*named).values(done=True), rows)
 
 
-def forget(database: Database, checkpoint: Checkpoint) -> None:
+def forget(database: Database, checkpoint: NamedCheckpoint) -> None:
     with database.write() as connection:
         connection.execute(delete(sightings).where(sightings.c.path == checkpoint.path))
 

@@ -47,9 +47,9 @@ def select(database: Database, statement: str) -> tuple[list[str], list[Any]]:
         if str(error) == "interrupted":
             raise KeyboardInterrupt from None
         hint = ' Write the column limit as "limit".' if 'near "limit"' in str(error) else ""
-        raise InputError(f"the query cannot be run: {str(error).rstrip('.')}.\n{remedy}{hint}") from None
+        raise InputError(f"the query cannot be run: {str(error).rstrip('.')}.", f"{remedy}{hint}") from None
     if cursor.description is None:
-        raise InputError(f"the query is empty.\n{remedy}")
+        raise InputError("the query is empty.", remedy)
     names: list[str] = []
     for name, *_ in cursor.description:
         while name in names:  # As JSON, one of two columns of the same name would be lost.

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
+from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Failure, Request, Response
 from evalsweep.workers.decoding import Text
-from evalsweep.workers.errors import Refused
-from evalsweep.workers.servers.served import Served
+from evalsweep.workers.engines.servers.served import Served
 
 ADAPTER = "adapter"
 
@@ -89,7 +89,7 @@ class Engine(ABC):
 
     @classmethod  # noqa: B027
     def check(cls, arguments: Mapping[str, Any]) -> None:
-        """Raise `Refused` for arguments that are known to be wrong before anything is loaded."""
+        """Raise `InputError` for arguments that are known to be wrong before anything is loaded."""
 
     @classmethod  # noqa: B027
     def warm(cls) -> None:
@@ -138,7 +138,7 @@ class Engine(ABC):
 def check_arguments(engine: str, given: Mapping[str, Any], known: Sequence[str], *, counts: Collection[str]) -> None:
     if unknown := sorted(given.keys() - set(known)):
         names = ", ".join(("dtype", "max_model_len", "add_bos_token", *known))
-        raise Refused(f"the {engine} engine has no argument {unknown[0]}.\nIt takes {names}.")
+        raise InputError(f"the {engine} engine has no argument {unknown[0]}.", f"It takes {names}.")
     for name in given.keys() & set(counts):
         if type(given[name]) is not int or given[name] < 1:
-            raise Refused(f"{name} must be a whole number above 0, not {given[name]!r}.")
+            raise InputError(f"{name} must be a whole number above 0, not {given[name]!r}.")

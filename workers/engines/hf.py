@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from evalsweep.workers.config import load_config, model_class
+from evalsweep.tasks.errors import InputError
+from evalsweep.workers.checkpoint.config import load_config, model_class
+from evalsweep.workers.checkpoint.positions import depends_on_window
 from evalsweep.workers.engines import self_check
 from evalsweep.workers.engines.base import ADAPTER, Settings, Sink, check_arguments
 from evalsweep.workers.engines.tokens import Job, TokenEngine
-from evalsweep.workers.errors import Refused, explain, is_out_of_memory
-from evalsweep.workers.positions import depends_on_window
+from evalsweep.workers.errors import explain, is_out_of_memory
 
 _COUNTS = ("max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size")
 _ARGUMENTS = (*_COUNTS, "device", "enable_prefix_caching", "attn_implementation", "hf_overrides")
@@ -25,7 +26,7 @@ class Transformers(TokenEngine):
     def check(cls, arguments: Mapping[str, Any]) -> None:
         check_arguments("hf", arguments, _ARGUMENTS, counts=_COUNTS)
         if arguments.get("device", "cpu") not in ("cpu", "cuda", "mps"):
-            raise Refused("device must be cpu, cuda or mps.\nChoose among GPUs with CUDA_VISIBLE_DEVICES.")
+            raise InputError("device must be cpu, cuda or mps.", "Choose among GPUs with CUDA_VISIBLE_DEVICES.")
 
     @classmethod
     def gpus(cls, arguments: Mapping[str, Any]) -> int:
@@ -192,7 +193,7 @@ def load_model(folder: Path, settings: Settings, device: str) -> Any:
     )
     # transformers fills a missing tensor with random numbers, and only warns.
     if missing := sorted(report["missing_keys"]):
-        raise Refused(f"its weights lack the tensor {missing[0]}.\nSave the whole model again.")
+        raise InputError(f"its weights lack the tensor {missing[0]}.", "Save the whole model again.")
     if device == "cpu":
         # These may still be mapped from the files, where a trainer could overwrite them under us.
         for tensor in (*model.parameters(), *model.buffers()):

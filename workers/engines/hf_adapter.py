@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from evalsweep.tasks.errors import InputError
 from evalsweep.workers.engines import self_check
 from evalsweep.workers.engines.base import Settings
 from evalsweep.workers.engines.padded import PaddedBatches
-from evalsweep.workers.errors import Refused
 
 
 class Adaptable:
@@ -28,7 +28,9 @@ class Adaptable:
         placed = get_peft_model_state_dict(self._adapted, save_embedding_layers=False).keys()
         if odd := sorted(name for name in placed ^ load_peft_weights(str(folder), "cpu").keys() if "lora_" in name):
             fault = "lacks" if odd[0] in placed else "has no place for"
-            raise Refused(f"its adapter {fault} the tensor {odd[0]}.\nSave it again with its own adapter_config.json.")
+            raise InputError(
+                f"its adapter {fault} the tensor {odd[0]}.", "Save it again with its own adapter_config.json."
+            )
         self_check.check_adapted(self._unadapted, self._try())
         return self._base
 

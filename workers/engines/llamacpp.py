@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from evalsweep.tasks.errors import InputError
 from evalsweep.workers import devices
 from evalsweep.workers.engines.base import Settings, Sink, check_arguments
 from evalsweep.workers.engines.remote import RemoteEngine
-from evalsweep.workers.errors import Refused
 
 BINARY = "llama-server"
 
@@ -34,15 +34,15 @@ class LlamaCpp(RemoteEngine):
     def check(cls, arguments: Mapping[str, Any]) -> None:
         check_arguments("llamacpp", arguments, (*_COUNTS, "binary", "flags"), counts=_COUNTS)
         if reserved := [own for flag in _flags(arguments) if (own := flag.replace("_", "-")) in _RESERVED]:
-            raise Refused(f"llama-server's {reserved[0]} cannot be given.\n{_RESERVED[reserved[0]]}")
+            raise InputError(f"llama-server's {reserved[0]} cannot be given.", f"{_RESERVED[reserved[0]]}")
 
     @classmethod
     def gpus(cls, arguments: Mapping[str, Any]) -> int:
         return int(arguments.get("tensor_parallel_size", 1))
 
     def __init__(self, folder: Path, settings: Settings, sink: Sink) -> None:
-        from evalsweep.workers.servers.llama import Llama
-        from evalsweep.workers.servers.llama_process import LlamaProcess
+        from evalsweep.workers.engines.servers.llama import Llama
+        from evalsweep.workers.engines.servers.llama_process import LlamaProcess
 
         arguments, cache = settings.arguments, _CACHES[settings.dtype]
         slots = max(1, arguments.get("max_num_seqs", min(4, _CACHED_TOKENS // settings.window)) >> settings.shrink)
@@ -55,7 +55,7 @@ class LlamaCpp(RemoteEngine):
         served = self._process.served
         if (served.window or 0) < settings.window:
             self._process.stop()
-            raise Refused(f"llama-server has room for only {served.window} tokens.\nLower max_model_len.")
+            raise InputError(f"llama-server has room for only {served.window} tokens.", "Lower max_model_len.")
         self.versions = {"llama.cpp": served.version or "unknown"}
         self.connect(Llama(self._process.client, served), folder, settings, sink, slots)
 
@@ -67,4 +67,4 @@ def _flags(arguments: Mapping[str, Any]) -> list[str]:
     try:
         return shlex.split(str(arguments.get("flags", "")))
     except ValueError as error:
-        raise Refused(f"flags cannot be read ({error}).\nWrite them as in a shell.") from None
+        raise InputError(f"flags cannot be read ({error}).", "Write them as in a shell.") from None

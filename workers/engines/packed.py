@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from evalsweep.workers.checkpoint.positions import attends_to_all, depends_on_window
 from evalsweep.workers.engines.attention import PrefixTree, Rows
 from evalsweep.workers.engines.base import Sink
 from evalsweep.workers.engines.logits import Sampler, read_logprobs
 from evalsweep.workers.engines.tokens import Generation, Job, Scoring
-from evalsweep.workers.positions import attends_to_all, depends_on_window
 from evalsweep.workers.prefixes import shared_length
 
 _LOGITS_AT_ONCE = 1 << 24

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from evalsweep.workers.checkpoint.positions import depends_on_window
 from evalsweep.workers.engines import self_check
 from evalsweep.workers.engines.base import Settings, Sink
 from evalsweep.workers.engines.logits import Sampler, read_logprobs
 from evalsweep.workers.engines.tokens import Generation, Job, Scoring
-from evalsweep.workers.positions import depends_on_window
 
 _LOGITS_AT_ONCE = 1 << 26
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")

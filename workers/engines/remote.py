@@ -14,8 +14,8 @@ from evalsweep.workers.encoding import Encoder, Span, load_tokenizer
 from evalsweep.workers.engines.base import Engine, Settings, Sink
 
 if TYPE_CHECKING:
-    from evalsweep.workers.servers.answering import Answered
-    from evalsweep.workers.servers.openai import OpenAI
+    from evalsweep.workers.engines.servers.answering import Answered
+    from evalsweep.workers.engines.servers.openai import OpenAI
 
 _WAIT_SECONDS = 0.1
 
@@ -37,8 +37,8 @@ class RemoteEngine(Engine):
         self, server: "OpenAI", folder: Path, settings: Settings, sink: Sink, slots: int, room: float = math.inf
     ) -> None:
         """`room` is how many tokens may be under way at once."""
-        from evalsweep.workers.servers.answering import Answerer
-        from evalsweep.workers.servers.tokenizer import ServerTokenizer, check_tokenizer
+        from evalsweep.workers.engines.servers.answering import Answerer
+        from evalsweep.workers.engines.servers.tokenizer import ServerTokenizer, check_tokenizer
 
         policy = settings.add_bos_token
         if settings.has_tokenizer:

@@ -5,11 +5,11 @@ import random
 from collections.abc import Sequence
 from typing import Protocol
 
+from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Failure, Response
 from evalsweep.workers.encoding import Span
 from evalsweep.workers.engines.base import Settings
 from evalsweep.workers.engines.tokens import Job, scorings
-from evalsweep.workers.errors import Refused
 
 
 class Runner(Protocol):
@@ -66,9 +66,9 @@ def unshared(spans: Sequence[Span]) -> int:
 def check_adapted(base: Sequence[float], adapted: Sequence[float]) -> None:
     """vLLM skips, without a word, an adapter whose module names match nothing. It would get its base's scores."""
     if base == adapted:
-        raise Refused(
-            "its adapter has no effect: the model's outputs are those of its base.\n"
-            "Check that it was trained, and saved from this base. To score the base, name that with -c."
+        raise InputError(
+            "its adapter has no effect: the model's outputs are those of its base.",
+            "Check that it was trained, and saved from this base. To score the base, name that with -c.",
         )
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from evalsweep.tasks.errors import InputError
 from evalsweep.workers.engines.base import Settings, Sink, check_arguments
 from evalsweep.workers.engines.remote import RemoteEngine
-from evalsweep.workers.errors import Refused
-from evalsweep.workers.servers.served import KOBOLD, LLAMA, TOLERANCE, Address
+from evalsweep.workers.engines.servers.served import KOBOLD, LLAMA, TOLERANCE, Address
 
 _NUMBERS = ("timeout", "patience", "tolerance")
 _NEUTRAL = ("url", "model", "api_key_env", "max_num_seqs", *_NUMBERS)
@@ -25,14 +25,14 @@ class Server(RemoteEngine):
     @classmethod
     def check(cls, arguments: Mapping[str, Any]) -> None:
         if arguments.keys() & {"api_key", "token"}:
-            raise Refused("the API key is not taken as an argument.\nPut it in OPENAI_API_KEY.")
+            raise InputError("the API key is not taken as an argument.", "Put it in OPENAI_API_KEY.")
         check_arguments("server", arguments, (*_NEUTRAL, "label"), counts=["max_num_seqs"])
         for name in arguments.keys() & set(_NUMBERS):
             if type(arguments[name]) not in (int, float) or not 0 < arguments[name] < 1e7:
-                raise Refused(f"{name} must be a number above 0, not {arguments[name]!r}.")
+                raise InputError(f"{name} must be a number above 0, not {arguments[name]!r}.")
         if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", str(arguments.get("api_key_env", "_"))):
-            raise Refused(
-                "api_key_env is the name of a variable, such as MY_KEY.\nPut the key itself in that variable."
+            raise InputError(
+                "api_key_env is the name of a variable, such as MY_KEY.", "Put the key itself in that variable."
             )
         addresses(arguments)
 
@@ -45,8 +45,8 @@ class Server(RemoteEngine):
         return len(addresses(arguments))
 
     def __init__(self, folder: Path, settings: Settings, sink: Sink) -> None:
-        from evalsweep.workers.servers.client import Away, Client
-        from evalsweep.workers.servers.probing import dialect
+        from evalsweep.workers.engines.servers.client import Away, Client
+        from evalsweep.workers.engines.servers.probing import dialect
 
         assert settings.served
         every = addresses(settings.arguments)
@@ -59,7 +59,7 @@ class Server(RemoteEngine):
         try:
             self.verify()
         except Away as away:
-            raise Refused(f"{away}.\nStart it, and run again to resume.") from None
+            raise InputError(f"{away}.", "Start it, and run again to resume.") from None
         self.connect(dialect(self._client, served), folder, settings, sink, min(slots, served.slots or slots), room)
         # By default it clears an idle slot when another begins, and so would compute the prompt again for each token.
         self.scores_alone = served.kind == LLAMA and "max_num_seqs" not in settings.arguments
@@ -69,7 +69,7 @@ class Server(RemoteEngine):
             sink.notice("unless KoboldCpp was started with --noshift, an answer can depend on the request before.")
 
     def verify(self) -> None:
-        from evalsweep.workers.servers.probing import check_same
+        from evalsweep.workers.engines.servers.probing import check_same
 
         check_same(self._client, self._served, self._settings.arguments.get("tolerance", TOLERANCE))
 
@@ -78,7 +78,7 @@ def addresses(arguments: Mapping[str, Any]) -> list[Address]:
     given = arguments.get("url") or []
     urls = [str(own).strip() for own in (given if isinstance(given, list) else str(given).split(",")) if own]
     if not urls:
-        raise Refused("the server engine needs an address.\nGive it as --engine-arg url=http://HOST:PORT/v1.")
+        raise InputError("the server engine needs an address.", "Give it as --engine-arg url=http://HOST:PORT/v1.")
     settings = {name: arguments[name] for name in ("timeout", "patience") if name in arguments}
     key_name = arguments.get("api_key_env", "OPENAI_API_KEY")
     return [Address(url, key_name, **settings) for url in dict.fromkeys(map(_api_of, urls))]
@@ -93,6 +93,8 @@ def _api_of(url: str) -> str:
             raise ValueError
         parts.hostname.encode("idna"), parts.port
     except ValueError:
-        raise Refused("the url is not that of a server.\nWrite it as http://HOST:PORT/v1, with no query.") from None
+        raise InputError(
+            "the url is not that of a server.", "Write it as http://HOST:PORT/v1, with no query."
+        ) from None
     path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/"))
     return parts._replace(path=path or "/v1").geturl()

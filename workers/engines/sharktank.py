@@ -6,10 +6,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from evalsweep.tasks.errors import InputError
 from evalsweep.workers.devices import version
 from evalsweep.workers.engines.base import Settings, Sink, check_arguments
 from evalsweep.workers.engines.tokens import Job, TokenEngine
-from evalsweep.workers.errors import Refused, explain
+from evalsweep.workers.errors import explain
 
 _ARGUMENTS = ("device", "max_num_seqs")
 
@@ -22,7 +23,7 @@ class Sharktank(TokenEngine):
     def check(cls, arguments: Mapping[str, Any]) -> None:
         check_arguments("sharktank", arguments, _ARGUMENTS, counts=["max_num_seqs"])
         if arguments.get("device", "cpu") not in ("cpu", "cuda"):
-            raise Refused("device must be cpu or cuda.\nTorch calls AMD's GPUs cuda too.")
+            raise InputError("device must be cpu or cuda.", "Torch calls AMD's GPUs cuda too.")
 
     @classmethod
     def gpus(cls, arguments: Mapping[str, Any]) -> int:
@@ -52,15 +53,15 @@ class Sharktank(TokenEngine):
 
 def load_dataset(path: Path) -> Any:
     if not find_spec("amdsharktank"):
-        raise Refused("sharktank is not installed here.\nRun `make setup-sharktank`, or see docs/engines.md.")
+        raise InputError("sharktank is not installed here.", "Run `make setup-sharktank`, or see docs/engines.md.")
     from amdsharktank.types import Dataset
 
     try:
         return Dataset.load(path, file_type="irpa")
     except Exception as error:
-        raise Refused(
-            f"sharktank cannot read it ({explain(error)[:200]}).\n"
-            "Copy it again, or export it with amdsharktank 3.9, which refuses earlier versions' files."
+        raise InputError(
+            f"sharktank cannot read it ({explain(error)[:200]}).",
+            "Copy it again, or export it with amdsharktank 3.9, which refuses earlier versions' files.",
         ) from error
 
 

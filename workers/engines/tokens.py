@@ -9,12 +9,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Failure, Request, Response, Sampling
 from evalsweep.workers import devices
 from evalsweep.workers.decoding import Answer
 from evalsweep.workers.encoding import Encoder, Span, load_tokenizer
 from evalsweep.workers.engines.base import Engine, Settings, Shortcut, Sink
-from evalsweep.workers.errors import Refused
 
 _ENCODE_AT_ONCE = 256
 
@@ -145,10 +145,10 @@ class TokenEngine(Engine):
             return str(asked or "cuda")
         fault = devices.unusable_gpu()
         if asked:
-            raise Refused(fault or "device is cuda, but the worker has no GPU.\nLeave out --engine-arg device.")
+            raise fault or InputError("device is cuda, but the worker has no GPU.", "Leave out --engine-arg device.")
         if fault:
-            cause, _, remedy = fault.partition(".\n")
-            self.fall_back("gpu", cause, f"{cause}, so the model runs on the CPU, many times slower.\n{remedy}")
+            cause = fault.cause.rstrip(".")
+            self.fall_back("gpu", cause, f"{cause}, so the model runs on the CPU, many times slower.\n{fault.remedy}")
         return "cpu"
 
     def _tokenise(self, requests: Mapping[str, Request]) -> list[Job]:

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from evalsweep.tasks.errors import InputError
 from evalsweep.workers.devices import unusable_gpu, vllm_build
 from evalsweep.workers.engines import self_check, vllm_arguments
 from evalsweep.workers.engines.base import ADAPTER, Settings, Sink
 from evalsweep.workers.engines.tokens import Job, TokenEngine
 from evalsweep.workers.engines.vllm_requests import Requests
 from evalsweep.workers.engines.vllm_swap import Swapper
-from evalsweep.workers.errors import Refused
 
 
 class Vllm(TokenEngine):
@@ -31,14 +31,16 @@ class Vllm(TokenEngine):
     @classmethod
     def warm(cls) -> None:
         if vllm_build() is None:
-            raise Refused("vLLM is not installed on the worker.\nInstall evalsweep's `vllm` extra, or use --engine hf.")
+            raise InputError(
+                "vLLM is not installed on the worker.", "Install evalsweep's `vllm` extra, or use --engine hf."
+            )
         vllm_arguments.prepare_environment()
         from vllm import LLM  # noqa: F401
 
     def __init__(self, folder: Path, settings: Settings, sink: Sink) -> None:
         self.warm()
         if vllm_build() == "gpu" and (fault := unusable_gpu()):
-            raise Refused(fault)
+            raise fault
         from vllm import LLM
 
         super().__init__(folder, settings, sink)

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from evalsweep.workers import positions
-from evalsweep.workers.config import ROPE_NAMES, changes_rope, load_config
+from evalsweep.tasks.errors import InputError
+from evalsweep.workers.checkpoint import positions
+from evalsweep.workers.checkpoint.config import ROPE_NAMES, changes_rope, load_config
 from evalsweep.workers.devices import vllm_build
 from evalsweep.workers.engines.base import Settings
-from evalsweep.workers.errors import Refused
 
 NEUTRAL = frozenset(
     {
@@ -75,12 +75,14 @@ _HEADROOM_STEP = 0.95
 
 def check(arguments: Mapping[str, Any]) -> None:
     if reserved := sorted(arguments.keys() & _RESERVED.keys()):
-        raise Refused(f"evalsweep sets vLLM's {reserved[0]} itself.\n{_RESERVED[reserved[0]]}")
+        raise InputError(f"evalsweep sets vLLM's {reserved[0]} itself.", f"{_RESERVED[reserved[0]]}")
     if arguments.get("distributed_executor_backend") == "ray":
-        raise Refused("vLLM's Ray executor cannot run inside a Ray worker.\nLeave out distributed_executor_backend.")
+        raise InputError(
+            "vLLM's Ray executor cannot run inside a Ray worker.", "Leave out distributed_executor_backend."
+        )
     for name in ("tensor_parallel_size", "pipeline_parallel_size"):
         if type(size := arguments.get(name, 1)) is not int or size < 1:
-            raise Refused(f"{name} must be a whole number above 0, not {size!r}.")
+            raise InputError(f"{name} must be a whole number above 0, not {size!r}.")
 
 
 def gpus(arguments: Mapping[str, Any]) -> int:
@@ -95,7 +97,7 @@ def build(folder: Path, settings: Settings, *, on_gpu: bool) -> dict[str, Any]:
     if unknown := sorted(settings.arguments.keys() - set(known)):
         near = difflib.get_close_matches(unknown[0], known, n=1)
         remedy = f"Did you mean {near[0]}?" if near else "`vllm serve --help` lists them."
-        raise Refused(f"vLLM has no argument {unknown[0]}.\n{remedy}")
+        raise InputError(f"vLLM has no argument {unknown[0]}.", remedy)
     overrides = settings.arguments.get("hf_overrides", {})
     config = load_config(folder, overrides, trust_remote_code=settings.trust_remote_code, strict=False)
     if on_gpu and settings.dtype == "float32":
@@ -142,7 +144,9 @@ def _check_float32(config: Any, settings: Settings) -> None:
     has_delta_net = hasattr(config.get_text_config(), "linear_num_value_heads")
     if settings.adapter_rank or has_delta_net:
         part = "LoRA adapters" if settings.adapter_rank else "DeltaNet layers"
-        raise Refused(f"vLLM cannot run {part} at float32 on a GPU.\nAdd --engine-arg dtype=bfloat16, or --engine hf.")
+        raise InputError(
+            f"vLLM cannot run {part} at float32 on a GPU.", "Add --engine-arg dtype=bfloat16, or --engine hf."
+        )
 
 
 def _complete_overrides(config: Any, overrides: Mapping[str, Any], window: int) -> dict[str, Any]:

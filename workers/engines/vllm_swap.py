@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from evalsweep.tasks.errors import InputError
+from evalsweep.workers.checkpoint.weights import tensor_sizes
 from evalsweep.workers.engines import self_check
 from evalsweep.workers.engines.base import Settings
-from evalsweep.workers.errors import Refused
-from evalsweep.workers.weights import tensor_sizes
 
 
 class Swapper:
@@ -25,7 +25,7 @@ class Swapper:
     def swap(self, folder: Path) -> None:
         # vLLM fuses tensors, and counts a parameter as loaded when any one of its parts is.
         if not self._tensors or _tensors(folder) != self._tensors:
-            raise Refused("its tensors are not those of the checkpoint before")
+            raise InputError("its tensors are not those of the checkpoint before")
         first, self._first = self._first, None
         if first and any(self._engine.collective_rpc(has_experts)):
             self._swap_experts(first, folder)
@@ -38,7 +38,7 @@ class Swapper:
         if all(path.exists() for path in first.iterdir()):  # A trainer may have deleted it by now.
             self._erase_and_reload(first)
             if not self_check.agree(started, self._probe(), self._settings):
-                raise Refused("vLLM computes otherwise with experts that it has reloaded")
+                raise InputError("vLLM computes otherwise with experts that it has reloaded")
             self._reload(folder)
         else:
             self._erase_and_reload(folder)
@@ -48,7 +48,7 @@ class Swapper:
         self._engine.collective_rpc(erase_experts)
         # A GPU's rounding can differ from one call to the next, so a mere difference would prove nothing.
         if self_check.agree(before, self._probe(), self._settings):
-            raise Refused("vLLM computes with a copy of the experts, which a reload may not reach")
+            raise InputError("vLLM computes with a copy of the experts, which a reload may not reach")
         self._reload(folder)
 
     def _reload(self, folder: Path) -> None:
@@ -58,9 +58,9 @@ class Swapper:
         replies = self._engine.collective_rpc(reload, args=(str(folder),))
         core.resume_scheduler()
         if unfilled := [name for reply in replies for name in reply]:
-            raise Refused(f"vLLM did not fill {unfilled[0]}")
+            raise InputError(f"vLLM did not fill {unfilled[0]}")
         if not self._engine.reset_prefix_cache():
-            raise Refused("vLLM did not empty its prefix cache")
+            raise InputError("vLLM did not empty its prefix cache")
 
 
 def _tensors(folder: Path) -> dict[str, int] | None:
@@ -130,7 +130,7 @@ def _retie(model: Any, name: str, owner: str) -> bool:
 
     layer, weight = model.get_submodule(name), model.get_submodule(owner).weight
     layer.quant_method.process_weights_after_loading(layer)
-    # Unit vectors read columns of the weight back exactly, in any precision.
+    # PendingRequest vectors read columns of the weight back exactly, in any precision.
     units = torch.eye(8, weight.shape[1], dtype=weight.dtype, device=weight.device)
     with torch.no_grad():
         return bool(torch.equal(layer.quant_method.apply(layer, units), weight[:, :8].T))

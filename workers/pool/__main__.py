@@ -10,10 +10,11 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from evalsweep.workers import child
-from evalsweep.workers.errors import Refused, explain
+from evalsweep.tasks.errors import InputError
+from evalsweep.workers.errors import explain
 from evalsweep.workers.messages import PoolFailed
 from evalsweep.workers.pool.relay import Pool
+from evalsweep.workers.process import child
 
 
 def main() -> None:
@@ -41,9 +42,11 @@ def main() -> None:
             pool.handle(inbox.get())
     except BaseException as error:
         traceback.print_exc()
-        refused = isinstance(error, Refused)
-        reason = str(error) if refused else f"Ray failed ({explain(error)}).\nSee the store's logs, then run again."
-        pool.report(PoolFailed(reason, refused))
+        if isinstance(error, InputError):
+            pool.report(PoolFailed(error, refused=True))
+        else:
+            failure = InputError(f"Ray failed ({explain(error)}).", "See the store's logs, then run again.")
+            pool.report(PoolFailed(failure, refused=False))
     listener.join()
 
 

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from evalsweep.workers import devices, embedded
-from evalsweep.workers.environment import NO_TELEMETRY
-from evalsweep.workers.errors import Refused, explain
+from evalsweep.tasks.errors import InputError
+from evalsweep.workers import devices
+from evalsweep.workers.errors import explain
 from evalsweep.workers.messages import Arrange, Arranged, Command, Connect, Demand, Event, Notice, Survey, Surveyed
 from evalsweep.workers.placement import Node, Placement, place
-from evalsweep.workers.pool import teardown
+from evalsweep.workers.pool import embedded, teardown
 from evalsweep.workers.pool.demand import Placeholders
 from evalsweep.workers.pool.slot import STOP_SECONDS, RayWorker, Slot, run_on
 from evalsweep.workers.pool.threads import JOB_CONFIG, users_threads
+from evalsweep.workers.process.environment import NO_TELEMETRY
 
 _NODES_SECONDS = 2
 _NO_GPU = (
@@ -139,9 +140,9 @@ class Pool:
                     os.environ.update(embedded.LOOPBACK)
             self._init(address=address)
         except Exception as error:
-            raise Refused(
-                f"no Ray cluster could be joined at {address} ({explain(error)}).\n"
-                "Check the address, and RAY_AUTH_TOKEN if the cluster has one, or leave out --ray to run here."
+            raise InputError(
+                f"no Ray cluster could be joined at {address} ({explain(error)}).",
+                "Check the address, and RAY_AUTH_TOKEN if the cluster has one, or leave out --ray to run here.",
             ) from error
 
     def _init(self, **settings: Any) -> None:
@@ -160,7 +161,7 @@ class Pool:
 
         placement = self._placement
         if placement is None or self._stopping:
-            raise Refused("the pool is stopping.")
+            raise InputError("the pool is stopping.")
         env = self._worker_env | {"OMP_NUM_THREADS": str(self._users_threads or placement.threads)}
         # A sliver of a CPU keeps a worker off a head that was started with none.
         resources = {"num_gpus": placement.gpus, "num_cpus": 0 if placement.gpus else 0.01}
@@ -184,8 +185,8 @@ def _survey() -> Surveyed:
     try:
         build = run_on(best["NodeID"], devices.vllm_build, None)
     except Exception as error:
-        raise Refused(
-            f"the node {best['NodeManagerHostname']} cannot run a worker ({explain(error)}).\n"
-            "Install evalsweep on every node."
+        raise InputError(
+            f"the node {best['NodeManagerHostname']} cannot run a worker ({explain(error)}).",
+            "Install evalsweep on every node.",
         ) from error
     return Surveyed(bool(build == "cpu" or (build and best["Resources"].get("GPU"))), _nodes())

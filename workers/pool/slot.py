@@ -10,6 +10,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from evalsweep.tasks.errors import InputError
 from evalsweep.workers.actor import Worker
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.errors import explain
@@ -230,5 +231,5 @@ class Slot:
             if self._deaths < _MOST_DEATHS:
                 self.commands.put(command)
             else:
-                self._report(Hashed(job, 0, event.reason, event.node))
+                self._report(Hashed(job, 0, InputError(event.reason), event.node))
         return self._report(event)

@@ -1,0 +1,83 @@
+"""Reads what a LoRA adapter's config says of its base, and of how it can be loaded."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, absolute, hub_reference
+from evalsweep.tasks.errors import InputError
+from evalsweep.workers.checkpoint.files import File
+from evalsweep.workers.checkpoint.weights import tensor_sizes
+from evalsweep.workers.engines.base import ADAPTER
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+# vLLM's sizes. Rounding up lets adapters of different ranks share one engine.
+_RANKS = (16, 32, 64, 128, 256, 320, 512)
+# vLLM applies an adapter of the output head to the wrong rows when it scores a prompt.
+_ENDS = re.compile(r"lm_head|embed|\bw[tp]e\b")
+_USUAL_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+_EXTRAS = ("modules_to_save", "use_dora", "lora_bias", "layer_replication", "trainable_token_indices", "use_qalora")
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    files: dict[str, File]
+    """By their names in the engine's folder."""
+    rank: int
+    """With room to spare."""
+    is_plain: bool
+    """Whether it only adds low-rank products to inner layers. Only the `hf` engine loads any other kind."""
+    tensors: dict[str, int] | None
+    targets: list[str]
+    """The names of the layers that it adapts, as far as they are known."""
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """The kinds of layer to leave room on. With the usual ones, other adapters fit the same engine."""
+        return tuple(sorted({*_USUAL_LAYERS, *(name.rpartition(".")[2] for name in self.targets)}))
+
+
+def read_adapter(where: str, files: Mapping[str, File], config: Mapping[str, Any]) -> Adapter:
+    kind = "activated LoRA" if config.get("alora_invocation_tokens") else config.get("peft_type", "LORA")
+    if kind != "LORA" or config.get("task_type") not in (None, "CAUSAL_LM"):
+        raise InputError(
+            f"{where} is not a LoRA adapter of a causal model ({kind}, {config.get('task_type')}).",
+            "Merge it into its base, and name the result.",
+        )
+    if (name := next((name for name in WEIGHTS if name in files), None)) is None:
+        raise InputError(
+            f"{where} is incomplete: {WEIGHTS[0]} is missing.", "If it is still being written, use --watch."
+        )
+    ranks = [config.get("r", 8), *(config.get("rank_pattern") or {}).values()]
+    if not all(type(rank) is int and rank > 0 for rank in ranks):
+        raise InputError(f"{where}/{CONFIG} has a rank that is not a whole number above 0.", "Save the adapter again.")
+    tensors = tensor_sizes([files[name].locate()])
+    named = config.get("target_modules") or []
+    targets = [str(own).partition(".lora_")[0] for own in tensors or (named if type(named) is list else [named])]
+    is_plain = (
+        not any(config.get(extra) for extra in _EXTRAS)
+        and all(re.fullmatch(r"[\w.]+", target) and not _ENDS.search(target) for target in targets)
+        and config.get("bias", "none") == "none"
+        and config.get("init_lora_weights", True) in (True, False, "gaussian", "eva", "orthogonal")
+        and all(".lora_" in tensor for tensor in tensors or ())
+    )
+    rank = next((size for size in _RANKS if size >= max(ranks)), max(ranks))
+    return Adapter({f"{ADAPTER}/{own}": files[own] for own in (CONFIG, name)}, rank, is_plain, tensors, targets)
+
+
+def find_base(checkpoint: Checkpoint, config: Mapping[str, Any]) -> str:
+    """A folder or a hub id."""
+    base = checkpoint.spec.base or str(config.get("base_model_name_or_path") or "")
+    if hub_reference(base) and ("@" in base or not Path(base).parent.is_dir()):
+        revision = None if checkpoint.spec.base else config.get("revision")
+        return f"{base}@{revision}" if revision else base
+    if not base or not absolute(base).is_dir():
+        raise InputError(
+            f"{checkpoint.path} is an adapter, and its base '{base}' is not a folder here.",
+            "Name the base's folder or hub id with --base.",
+        )
+    return str(absolute(base))

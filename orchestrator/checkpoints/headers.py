@@ -1,0 +1,121 @@
+"""Reads what a GGUF or IRPA file says of its model, without loading the weights."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evalsweep.orchestrator.task_process import forked
+from evalsweep.tasks.errors import InputError
+from evalsweep.workers.checkpoint.weights import UNFINISHED, check_not_pointer
+from evalsweep.workers.errors import explain
+
+_FLOATS = ("float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    window: int
+    vocabulary: int
+    dtype: str | None = None
+    depends_on_window: bool = False
+    sizes: dict[str, int] | None = None
+    """As llama.cpp reports them of the file that it serves."""
+    tokenizer: str = ""
+    """A hash of it."""
+    template: str | None = None
+    adds_bos: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ReadGguf:
+    parts: Sequence[Path]
+
+    def run(self) -> Header:
+        return forked(lambda _: self._read())  # The reader leaves a million small arrays behind.
+
+    def _read(self) -> Header:
+        readers = [_open_gguf(path) for path in self.parts]
+        fields, tensors = readers[0].fields, [tensor for own in readers for tensor in own.tensors]
+
+        def value(name: str) -> Any:
+            return fields[name].contents() if name in fields else None
+
+        window = value(f"{value('general.architecture')}.context_length")
+        if value("general.type") not in (None, "model") or not window or "tokenizer.ggml.tokens" not in fields:
+            raise InputError(
+                f"it is not a language model with a tokenizer ({value('general.type')}).", "Name the model's file."
+            )
+        tokenizer = hashlib.sha256(b"phi" if "phi" in str(value("general.name")).lower() else b"")  # A quirk by name.
+        for name in sorted(name for name in fields if name.startswith("tokenizer.")):
+            tokenizer.update(b"".join(part.tobytes() for part in fields[name].parts))
+        return Header(
+            window=int(window),
+            vocabulary=len(fields["tokenizer.ggml.tokens"].data),
+            depends_on_window=any("rope_factors_long" in own.name for own in tensors),
+            sizes={
+                "n_params": sum(int(own.n_elements) for own in tensors),
+                "size": sum(int(own.n_bytes) for own in tensors),
+            },
+            tokenizer=tokenizer.hexdigest(),
+            template=value("tokenizer.chat_template"),
+            adds_bos=value("tokenizer.ggml.add_bos_token"),
+        )
+
+
+def _open_gguf(path: Path) -> Any:
+    from gguf import GGUFReader
+
+    check_not_pointer(path)
+    try:
+        return GGUFReader(path)
+    except (ValueError, LookupError, OverflowError, MemoryError) as error:
+        raise InputError(
+            f"{path} is incomplete, corrupt or no GGUF file ({explain(error)[:80]}).", UNFINISHED
+        ) from None
+
+
+@dataclass(frozen=True, slots=True)
+class ReadIrpa:
+    parts: Sequence[Path]
+
+    def run(self) -> Header:
+        return forked(lambda _: self._read())
+
+    def _read(self) -> Header:
+        from evalsweep.workers.engines.sharktank import load_dataset
+
+        check_not_pointer(self.parts[0])
+        dataset = load_dataset(self.parts[0])
+        properties, embedding = dataset.properties, dataset.root_theta.optional_tensor("token_embd", "weight")
+        window = properties.get(f"{properties.get('general.architecture', 'llama')}.context_length")
+        if not window or embedding is None or dataset.root_theta.optional_tensor("output", "weight") is None:
+            raise InputError(
+                "it lacks the settings, the embedding or the output head of a paged model.",
+                "Export it again. A tied embedding must be copied to lm_head.weight first.",
+            )
+        dtype = str(getattr(embedding, "dtype", "")).removeprefix("torch.")
+        return Header(int(window), int(embedding.shape[0]), dtype if dtype in _FLOATS else "float16")
+
+
+@dataclass(frozen=True, slots=True)
+class GgufTokenizer:
+    """llama.cpp's own, since transformers' reading of the file splits some texts otherwise."""
+
+    path: Path
+    template: str | None
+    binary: str
+
+    def tokenizer(self, add_bos_token: bool | None) -> Any:
+        from evalsweep.workers.engines.servers.llama import Llama
+        from evalsweep.workers.engines.servers.llama_process import LlamaProcess
+        from evalsweep.workers.engines.servers.tokenizer import ServerTokenizer
+
+        # The weights are only mapped, and no GPU is touched.
+        flags = ["--device", "none", "-c", "256", "-np", "1", "-t", "1", "--no-warmup", "--no-repack", "--fit", "off"]
+        process = LlamaProcess(self.binary, self.path, flags)
+        return ServerTokenizer(
+            Llama(process.client, dataclasses.replace(process.served, template=self.template)), add_bos_token
+        )

@@ -1,0 +1,236 @@
+"""Which of a checkpoint's files are loaded. They, and no others, make its fingerprint."""
+
+import fnmatch
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from evalsweep.orchestrator.checkpoints import adapters, hub, single_files
+from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, absolute, hub_reference
+from evalsweep.orchestrator.store.memory import Memory
+from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.keys import canonical
+from evalsweep.workers.checkpoint.config import MISTRAL_CONFIG
+from evalsweep.workers.checkpoint.files import Digest, File
+from evalsweep.workers.checkpoint.weights import UNFINISHED
+
+CONFIGS = ("config.json", "generation_config.json", "*processor_config.json", "*quant*_config.json")
+_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_MISTRAL_WEIGHTS = ("consolidated.safetensors",)
+_TEMPLATES = "additional_chat_templates"
+TOKENIZER = (
+    *_VOCABULARIES,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    f"{_TEMPLATES}/*.jinja",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    weights: dict[str, File]
+    """The tensors' files."""
+    configs: dict[str, File]
+    """The configs, the weights' index, and the model's own code."""
+    tokenizer: dict[str, File]
+    has_own_code: bool
+    adapter: adapters.Adapter | None = None
+    """If there is one, the other files are its base's."""
+    borrowed_tokenizer: str | None = None
+    """Where the tokenizer was found, if the checkpoint has none and the user named none."""
+
+    @property
+    def small(self) -> dict[str, File]:
+        return self.configs | self.tokenizer
+
+    @property
+    def files(self) -> dict[str, File]:
+        return self.large | self.small
+
+    @property
+    def large(self) -> dict[str, File]:
+        """Those that are hashed only just before the checkpoint's turn."""
+        return self.weights | (self.adapter.files if self.adapter else {})
+
+    @property
+    def needs_transformers(self) -> bool:
+        return self.has_own_code or (self.adapter is not None and not self.adapter.is_plain)
+
+    def relocated(self, moved: Mapping[File, File]) -> "Layout":
+        def move(files: Mapping[str, File]) -> dict[str, File]:
+            return {name: moved.get(file, file) for name, file in files.items()}
+
+        adapter = replace(self.adapter, files=move(self.adapter.files)) if self.adapter else None
+        return Layout(move(self.weights), move(self.configs), move(self.tokenizer), self.has_own_code, adapter)
+
+
+def fingerprint(digests: Mapping[str, Digest]) -> str:
+    return hashlib.sha256(canonical(sorted((name, digest.sha256) for name, digest in digests.items()))).hexdigest()
+
+
+def find_layout(checkpoint: Checkpoint, memory: Memory, *, trust_remote_code: bool) -> Layout:
+    if checkpoint.kind != "folder":
+        return _without_folder(checkpoint, memory, trust_remote_code=trust_remote_code)
+    where = checkpoint.copy or checkpoint.path
+    own = files = _list(where, memory, "config.json")
+    adapter = base = None
+    if adapters.CONFIG in own:
+        if _matching(own, ("model*.safetensors", "pytorch_model*.bin")) and not checkpoint.spec.base:
+            raise InputError(
+                f"{where} holds both a model and an adapter.",
+                "Move one of them away, or name the adapter's base with --base.",
+            )
+        config = read_json(own[adapters.CONFIG])
+        adapter = adapters.read_adapter(where, own, config)
+        where = base = adapters.find_base(checkpoint, config)
+        files = _list(base, memory, "config.json")
+    # Mistral's own format counts only where transformers' is not beside it.
+    is_mistral = MISTRAL_CONFIG in files and bool(_matching(files, ("consolidated*.safetensors",)))
+    if is_mistral and not ("config.json" in files and _matching(files, ("model*.safetensors*", "pytorch_model*"))):
+        configs, code = _matching(files, (MISTRAL_CONFIG, "generation_config.json")), dict[str, File]()
+        weights, index = _weights(files, where, _MISTRAL_WEIGHTS)
+    elif "config.json" in files:
+        configs = _matching(files, CONFIGS)
+        weights, index = _weights(files, where, _WEIGHTS)
+        code = _own_code(files, "config.json") if trust_remote_code else {}
+    else:
+        raise InputError(f"{where} is incomplete: config.json is missing.", UNFINISHED)
+    for name in configs:
+        read_json(configs[name])
+
+    source, files = _find_tokenizer(checkpoint, own, base, memory)
+    tokenizer = _tokenizer_files(files, trust_remote_code=trust_remote_code)
+    borrowed = None if checkpoint.spec.tokenizer or source == checkpoint.path else source
+    return Layout(weights, configs | index | code, tokenizer, bool(code), adapter, borrowed)
+
+
+def _without_folder(checkpoint: Checkpoint, memory: Memory, *, trust_remote_code: bool) -> Layout:
+    """A GGUF file has its own tokenizer, and so may a server."""
+    folder = checkpoint.copy or checkpoint.folder
+    parts = {} if checkpoint.kind == "label" else single_files.parts(Path(folder, Path(checkpoint.path).name))
+    if missing := [path.name for path in parts.values() if not path.exists()]:
+        raise InputError(f"{checkpoint.path} is incomplete: {missing[0]} is missing.", UNFINISHED)
+    weights = {name: File(str(path)) for name, path in parts.items()}
+    if checkpoint.spec.tokenizer:
+        _, files = _find_tokenizer(checkpoint, {}, None, memory)
+    elif checkpoint.kind == "irpa" and checkpoint.spec.engine != "server":
+        _, files = _find_tokenizer(checkpoint, _list(folder, memory, ""), None, memory)
+    else:
+        return Layout(weights, {}, {}, False)
+    ends = _matching(files, ("generation_config.json",))
+    return Layout(weights, ends, _tokenizer_files(files, trust_remote_code=trust_remote_code), False)
+
+
+def _tokenizer_files(files: Mapping[str, File], *, trust_remote_code: bool) -> dict[str, File]:
+    has_code = trust_remote_code and "tokenizer_config.json" in files
+    return _matching(files, TOKENIZER) | (_own_code(files, "tokenizer_config.json") if has_code else {})
+
+
+def _find_tokenizer(
+    checkpoint: Checkpoint, own: dict[str, File], base: str | None, memory: Memory
+) -> tuple[str, dict[str, File]]:
+    """Its folder or hub id, and all of the files there."""
+    where = checkpoint.path
+    for source in _tokenizer_sources(checkpoint, base):
+        files = own if source == checkpoint.path else _list(source, memory, "tokenizer_config.json")
+        if _matching(files, _VOCABULARIES):
+            return source, files
+        # Half of a tokenizer may have a chat template or added tokens, which another would lack.
+        if checkpoint.spec.tokenizer or _matching(files, TOKENIZER):
+            where = source
+            break
+    raise InputError(f"{where} has no tokenizer.", "Name a folder or hub id that has one with --tokenizer.")
+
+
+def _tokenizer_sources(checkpoint: Checkpoint, base: str | None) -> Iterator[str]:
+    if named := checkpoint.spec.tokenizer:
+        if not hub_reference(named) and not absolute(named).is_dir():
+            raise InputError(f"--tokenizer {named} is not a folder.", "Give a folder or a hub id (org/name).")
+        yield named if hub_reference(named) else str(absolute(named))
+    yield checkpoint.path
+    if Path(checkpoint.origin).is_absolute():
+        parents = (folder for folder in Path(checkpoint.path).parents if folder.is_relative_to(checkpoint.origin))
+        yield from (str(folder) for folder in parents if folder.is_dir())
+    if base:
+        yield base
+
+
+def read_json(file: File) -> dict[str, Any]:
+    path = file.locate()
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.", "Check the file and its permissions.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}).", "Copy or save it again.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a JSON object.", "Copy or save it again.")
+    return content
+
+
+def _list(source: str, memory: Memory, first: str) -> dict[str, File]:
+    if reference := hub_reference(source):
+        files = hub.list_repository(*reference, memory, first)
+        return {name: file for name, file in files.items() if "/" not in name.removeprefix(f"{_TEMPLATES}/")}
+    try:
+        names = os.listdir(source)  # noqa: PTH208
+        if _TEMPLATES in names:
+            names += [f"{_TEMPLATES}/{path.name}" for path in Path(source, _TEMPLATES).iterdir()]
+    except OSError as error:
+        raise InputError(f"{source} cannot be read: {error.strerror}.", "Check the folder's permissions.") from None
+    return {name: File(f"{source}/{name}") for name in names if not name.startswith(".")}
+
+
+def _matching(files: Mapping[str, File], patterns: tuple[str, ...]) -> dict[str, File]:
+    return {name: files[name] for pattern in patterns for name in fnmatch.filter(files, pattern)}
+
+
+def _weights(
+    files: Mapping[str, File], where: str, preferred: tuple[str, ...]
+) -> tuple[dict[str, File], dict[str, File]]:
+    """Returns the weights and their index, under the first of the names that the folder has."""
+    for single in preferred:
+        if single in files:
+            return {single: files[single]}, {}
+        if (index := f"{single}.index.json") in files:
+            shards = read_json(files[index]).get("weight_map")
+            if not isinstance(shards, dict) or not shards:
+                raise InputError(f"{where}/{index} lists no weights.", UNFINISHED)
+            names = sorted(set(map(str, shards.values())))
+            if missing := [name for name in names if name not in files]:
+                raise InputError(f"{where} is incomplete: {missing[0]} is missing.", UNFINISHED)
+            return {name: files[name] for name in names}, {index: files[index]}
+    has_shards = fnmatch.filter(files, preferred[0].replace(".", "-*."))
+    absent = f"{preferred[0]}.index.json" if has_shards else preferred[0]
+    raise InputError(f"{where} is incomplete: {absent} is missing.", UNFINISHED)
+
+
+def _own_code(files: Mapping[str, File], config: str) -> dict[str, File]:
+    """The modules that a config's `auto_map` names, and those that they import."""
+    named = read_json(files[config]).get("auto_map") or {}
+    groups = named.values() if isinstance(named, dict) else [named]
+    classes = [name for group in groups for name in (group if isinstance(group, list) else [group]) if name]
+    waiting = [f"{name.rpartition('.')[0]}.py" for name in classes]
+    if absent := [name for name in waiting if name not in files]:
+        raise InputError(
+            f"{files[config].id} names the code {absent[0]}, which is not beside it.",
+            "Copy the code there and name it in `auto_map` without a repository, so that it is fingerprinted.",
+        )
+    code: dict[str, File] = {}
+    while waiting:
+        if (name := waiting.pop()) in files and name not in code:
+            code[name] = files[name]
+            source = files[name].locate().read_text(errors="replace")
+            for module, members in re.findall(r"^\s*from\s+\.(\w*)\s+import\s+(\([^)]*|.*)", source, re.MULTILINE):
+                waiting += [f"{own}.py" for own in ([module] if module else re.findall(r"\w+", members))]
+    return code

@@ -1,0 +1,110 @@
+"""Shows a run's progress on stderr: live in a terminal, and as occasional lines in a log."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+from evalsweep.orchestrator.driver.progress import JobProgress
+from evalsweep.orchestrator.text import duration, labelled, printable
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.live import Live
+
+_LINE_SECONDS = 30
+_MOST_ROWS = 16
+
+
+class Progress:
+    def __init__(self, *, enabled: bool = True) -> None:
+        self._enabled = enabled
+        self._terminal = enabled and sys.stderr.isatty()
+        self._live: Live | None = None
+        self._states: dict[int, str] = {}
+        self._last_line = time.monotonic()
+        self.shown: set[str] = set()
+        """The problems that have been printed."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def announce(self, activity: str) -> None:
+        if self._terminal:
+            from rich.spinner import Spinner
+            from rich.text import Text
+
+            self._draw(Spinner("dots", Text(printable(activity))))
+        else:
+            self._print(activity)
+
+    def notice(self, text: str) -> None:
+        self._print(labelled("notice", text))
+
+    def problem(self, text: str) -> None:
+        self.shown.add(text)
+        self._print(labelled("error", text))
+
+    def show(self, jobs: Sequence[JobProgress]) -> None:
+        if self._terminal:
+            self._draw(_table(jobs))
+            return
+        due = time.monotonic() - self._last_line > _LINE_SECONDS
+        for number, job in enumerate(jobs):
+            changed = self._states.get(number) != job.state
+            if job.state in ("loading", "running") and (changed or due):
+                self._print(", ".join(filter(None, [f"{job.label}: {job.state}", *_figures(job)])))
+            elif job.state == "done" and changed and (number in self._states or job.tokens):
+                self._print(f"{job.label}: done")
+            else:
+                continue
+            self._states[number], self._last_line = job.state, time.monotonic()
+
+    def _print(self, text: str) -> None:
+        if self._live:
+            self._live.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        elif self._enabled:
+            print(text, file=sys.stderr, flush=True)
+
+    def _draw(self, content: "RenderableType") -> None:
+        if self._live is None:
+            from rich.console import Console
+            from rich.live import Live
+
+            console = Console(stderr=True)
+            self._live = Live(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+            self._live.start()
+        self._live.update(content)
+
+
+def _figures(job: JobProgress) -> list[str]:
+    computed, answered = job.rates()
+    return [
+        f"{job.done:,}/{job.total:,} requests",
+        f"{computed:,.0f} tokens/s" if computed else "",
+        f"{duration(job.tokens_left / answered)} left" if answered else "",
+    ]
+
+
+def _table(jobs: Sequence[JobProgress]) -> "RenderableType":
+    from rich.console import Group
+    from rich.progress_bar import ProgressBar
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    figures = [Column(justify="right", no_wrap=True) for _ in range(3)]
+    table = Table.grid(Column(overflow="fold"), Column(no_wrap=True), Column(), *figures, padding=(0, 1))
+    active = [job for job in jobs if job.state in ("hashing", "loading", "running")]
+    for job in jobs if len(jobs) <= _MOST_ROWS else active[:_MOST_ROWS]:
+        count, *rates = _figures(job)
+        bar = ProgressBar(job.total, job.done, width=12)
+        table.add_row(Text(printable(job.label)), job.state, bar, count.removesuffix(" requests"), *rates)
+    finished = sum(job.state in ("done", "failed") for job in jobs)
+    summary = f"{finished} of {len(jobs)} checkpoints finished" if jobs else "waiting for a checkpoint"
+    if rate := sum(job.rates()[1] for job in jobs):
+        summary += f", about {duration(sum(job.tokens_left for job in jobs) / rate)} left"
+    return Group(table, Text(summary, style="dim"))

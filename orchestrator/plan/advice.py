@@ -1,0 +1,34 @@
+"""Notices about what may be a mistake, but is not certain enough to refuse."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
+from evalsweep.orchestrator.store import results, sightings
+from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.sweep.spec import Sweep
+from evalsweep.orchestrator.text import label, listed
+from evalsweep.tasks.definitions import Task
+from evalsweep.tasks.errors import HUB_CODE_REMEDY
+
+
+def notices(
+    database: Database, sweep: Sweep, checkpoints: Sequence[Checkpoint], tasks: Sequence[Task]
+) -> Iterator[str]:
+    for checkpoint in {own.model: own for own in checkpoints if not own.spec.model}.values():
+        other = results.latest_path(database, checkpoint.model)
+        if other and not other.startswith(checkpoint.origin) and Path(other).is_absolute() and Path(other).exists():
+            yield (
+                f"the model '{checkpoint.model}' already has results from {other}.\n"
+                f"If {checkpoint.origin} is another training run, name it with --model."
+            )
+    for task in [] if sweep.trust_remote_code else tasks:
+        if not results.has_task(database, task.name) and task.mentions_hub_code():
+            yield f"{task.name} may need code from the hub to be scored.\n{HUB_CODE_REMEDY}"
+            break
+    present = {(own.model, own.name) for own in checkpoints}
+    models = {model for model, _ in present}
+    gaps = [gap for own in sightings.gaps(database).values() for gap in own if gap["model"] in models]
+    lost = [gap for gap in gaps if gap["state"] == "lost" and (gap["model"], gap["checkpoint"]) not in present]
+    if labels := [label(gap["model"], gap["checkpoint"], gap["step"]) for gap in lost]:
+        yield f"an earlier run left gaps that cannot be filled, since the checkpoints are gone: {listed(labels)}."

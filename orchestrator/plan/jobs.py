@@ -1,0 +1,143 @@
+"""A job: one checkpoint, with all that the sweep wants of it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
+from evalsweep.orchestrator.checkpoints.layout import Layout, fingerprint
+from evalsweep.orchestrator.plan.engine_choice import BITSANDBYTES, Arguments, EngineChoice, choose_engine
+from evalsweep.orchestrator.plan.limits import Limits
+from evalsweep.orchestrator.plan.prepare import Prepared
+from evalsweep.orchestrator.plan.probe import Facts, TokenizerSource
+from evalsweep.orchestrator.plan.serving import Serving
+from evalsweep.orchestrator.text import relative
+from evalsweep.tasks.definitions import Group, Task
+from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.keys import digest
+from evalsweep.workers.checkpoint.files import Digest, File, Stamp
+from evalsweep.workers.engines import engine_class
+from evalsweep.workers.messages import Hash
+
+_SWAPPABLE = {"engine", "revision", "dtype", "add_bos_token", "max_model_len", "hf_overrides", "attn_implementation"}
+_SWAPPABLE |= {"corrections"}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PlannedResult:
+    """One result that a job is to have: a task's, or a group's average."""
+
+    task: Task | Group
+    task_hash: str
+    variant: str
+    options: dict[str, Any]
+    prepared: Prepared | None = None
+    members: tuple["PlannedResult", ...] = ()
+
+    @property
+    def requests(self) -> int:
+        return self.prepared.requests if self.prepared else 0
+
+    @property
+    def window(self) -> int | None:
+        return self.prepared.window if self.prepared else next((own.window for own in self.members if own.window), None)
+
+
+@dataclass(eq=False)
+class Job:
+    """One checkpoint, with all of its tasks."""
+
+    checkpoint: Checkpoint
+    arguments: Arguments
+    layout: Layout
+    digests: dict[str, Digest]
+    """Those known so far. The weights are hashed just before the job's turn."""
+    facts: Facts
+    tokenizer: TokenizerSource
+    serving: Serving | None = None
+    limits: Limits = field(default_factory=Limits)
+    items: list[PlannedResult] = field(default_factory=list)
+    """Every group follows its members."""
+    engine: EngineChoice = field(init=False)
+    originals: dict[str, tuple[File, Stamp]] = field(default_factory=dict)
+    """For each file that is staged, its original, with the stamp that this had just afterwards."""
+
+    @property
+    def hashed(self) -> bool:
+        return self.digests.keys() >= self.layout.files.keys()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        assert self.hashed
+        return fingerprint(self.digests)
+
+    @property
+    def requests(self) -> int:
+        return sum(item.requests for item in self.items)
+
+    @property
+    def tokens(self) -> int:
+        return sum(item.prepared.tokens for item in self.items if item.prepared)
+
+    @cached_property
+    def kin(self) -> str:
+        """Equal for checkpoints that differ only in their weights."""
+        small = {name: self.digests[name].sha256 for name in self.layout.small}
+        return digest([self.engine.key, repr(self.engine.settings), small])
+
+    @cached_property
+    def family(self) -> str | None:
+        """Equal for hashed checkpoints that one live engine is known to swap between correctly."""
+        if not engine_class(self.engine.name).swaps or self.swap_obstacle:
+            return None
+        if self.layout.adapter:
+            return digest([self.kin, [self.digests[name].sha256 for name in self.layout.weights]])
+        return self.kin
+
+    @property
+    def swap_obstacle(self) -> str | None:
+        """Why an engine that can swap weights must be started afresh for this checkpoint."""
+        engine, adapter = self.engine, self.layout.adapter
+        if not engine_class(engine.name).swaps:
+            return None
+        if adapter:
+            return None if adapter.is_plain else "its adapter does more than plain LoRA"
+        unusual = sorted(engine.identity.keys() - _SWAPPABLE)
+        if unusual := unusual or (["cpu_offload_gb"] if engine.settings.arguments.get("cpu_offload_gb") else []):
+            return f"a swap is not known to be right with {unusual[0]}"
+        if self.facts.quantization:
+            return "a swap is not known to be right for quantised weights"
+        is_safetensors = all(name.endswith(".safetensors") for name in self.layout.weights)
+        return None if is_safetensors else "its weights are not safetensors"
+
+    @property
+    def needs_transformers(self) -> bool:
+        return self.layout.needs_transformers or self.facts.quantization == BITSANDBYTES
+
+    def names(self) -> dict[str, Any]:
+        """What each of its results is stored under."""
+        own = self.checkpoint
+        names = {"model": own.model, "checkpoint": own.name, "step": own.step, "path": own.path}
+        return names | {"fingerprint": self.fingerprint, "engine_key": self.engine.key}
+
+    def choose_engine(self, name: str, longest: int) -> None:
+        """`longest` is the most tokens that any request takes, with its answer."""
+        given = name, self.arguments, self.facts, longest, self.layout.adapter, self.serving
+        self.engine = choose_engine(*given, has_tokenizer=bool(self.layout.tokenizer))
+
+    def is_gone(self) -> bool:
+        """Whether the driver, too, no longer finds its weights."""
+        return not all(file.repo or Path(file.path).exists() for file in self.layout.large.values())
+
+    def hash_command(self, number: int, worker: int) -> Hash:
+        unknown = {name: file for name, file in self.layout.large.items() if name not in self.digests}
+        remote = tuple(file for file in self.layout.weights.values() if file.repo)
+        return Hash(worker, number, unknown, remote, self.facts.tensors if remote else None, self.facts.prefix)
+
+
+def about(checkpoint: Checkpoint, error: InputError) -> InputError:
+    """Returns the error with the checkpoint's name, if it does not have that already."""
+    is_named = checkpoint.path in str(error) or checkpoint.origin in str(error)
+    cause = error.cause if is_named else f"{checkpoint.path}: {error.cause}"
+    return InputError(relative(cause), relative(error.remedy))

@@ -1,0 +1,189 @@
+"""Turns checkpoints into jobs, and finds every fault that files can show before an engine starts."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+from evalsweep.orchestrator.cluster import Cluster
+from evalsweep.orchestrator.outcome import Problems
+from evalsweep.orchestrator.plan import corrections, precision
+from evalsweep.orchestrator.plan.engine_choice import engine_name, window_of
+from evalsweep.orchestrator.plan.inspection import Inspector
+from evalsweep.orchestrator.plan.jobs import Job, PlannedResult, about
+from evalsweep.orchestrator.plan.pending import PendingRequests
+from evalsweep.orchestrator.plan.prepare import group_keys
+from evalsweep.orchestrator.plan.preparer import Preparer
+from evalsweep.orchestrator.plan.selection import Candidate, Selection
+from evalsweep.orchestrator.plan.serving import Ambiguous
+from evalsweep.orchestrator.store import results
+from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.store.memory import Memory
+from evalsweep.orchestrator.sweep.spec import TaskSpec, task_options
+from evalsweep.tasks.definitions import Group, Task
+from evalsweep.tasks.errors import InputError, Unsuited
+from evalsweep.tasks.keys import digest
+from evalsweep.workers import devices
+from evalsweep.workers.engines import engine_class
+
+
+class Planner:
+    """For the thread that the database belongs to. Only what run `since` or a later one stored counts."""
+
+    def __init__(
+        self,
+        selection: Selection,
+        database: Database,
+        preparer: Preparer,
+        cluster: Cluster,
+        since: int,
+        notice: Callable[[str], None],
+    ) -> None:
+        self._selection = selection
+        self._database = database
+        self._memory = Memory(database)
+        self._preparer = preparer
+        self._cluster = cluster
+        self._since = since
+        self._notice = functools.cache(notice)
+        self._inspector = Inspector(database, preparer, self._notice)
+
+    def plan(self, candidates: Sequence[Candidate], problems: Problems) -> list[Job]:
+        """The jobs in the order to run them. Raises `InputError` for a task that no checkpoint could take."""
+        turns: dict[Job, int] = {}
+        for candidate in candidates:
+            try:
+                turns[self._inspector.inspect(candidate)] = candidate.turn
+            except Ambiguous:
+                raise
+            except InputError as error:
+                problems.add(about(candidate.checkpoint, error))
+        for job in turns:
+            items: dict[tuple[str, str], PlannedResult] = {}
+            for spec, found in self._selection.tasks(job.checkpoint.spec):
+                for item in _Items(job, spec, self._selection, self._preparer, problems).of(found):
+                    items.setdefault((item.task_hash, item.variant), item)
+                    if item.options.get("think") is False and task_options(job.checkpoint.spec, spec).think:
+                        self._notice("thinking is turned off for the tasks that score choices, or begin the answer.")
+            job.items = list(items.values())
+        if jobs := self._choose_engines([job for job in turns if job.items], problems):
+            counts = [engine_class(job.engine.name).workers(job.arguments.own) or 0 for job in jobs]
+            self._cluster.plan_workers(self._gpus_each(jobs), max(counts) if all(counts) else None)
+        self._warn(jobs)
+        # Models take turns, but only with those that can share a live engine.
+        kins = {kin: place for place, kin in enumerate(dict.fromkeys(job.kin for job in jobs))}
+        return sorted(jobs, key=lambda job: (kins[job.kin], turns[job]))
+
+    def is_complete(self, job: Job) -> bool:
+        return job.hashed and PendingRequests(self._database, job, self._since).complete
+
+    def _warn(self, jobs: Sequence[Job]) -> None:
+        # A cluster is asked only where there is work for it, so that a rerun starts nothing.
+        float32 = [job for job in jobs if precision.is_float32_by_default(job)]
+        if self._cluster.address is None:
+            on_gpus = bool(float32 and devices.gpu_names())
+        else:
+            on_gpus = not all(map(self.is_complete, float32)) and any(
+                node.gpus for node in self._cluster.survey().nodes
+            )
+        for job in float32 if on_gpus else ():
+            if not self.is_complete(job):
+                self._notice(precision.float32_notice(job))
+        for job in jobs:
+            identity, model = dict(job.engine.identity), job.checkpoint.model
+            cases = identity.pop("corrections", [])
+            if cases and results.has_engine(self._database, model, digest(identity)) and not self.is_complete(job):
+                self._notice(
+                    f"evalsweep 0.1 {corrections.EXPLANATIONS[cases[0]]}, so {model} is computed again.\n"
+                    f"Do not rely on its earlier scores, which have the engine key {digest(identity)[:6]}."
+                )
+
+    def _choose_engines(self, jobs: list[Job], problems: Problems) -> list[Job]:
+        if self._cluster.address is None:
+            return _with_engines(jobs, devices.can_run_vllm, problems)
+        # `auto` is the cluster's to answer. Its last answer will do if that leaves nothing to compute.
+        key = ["can run vllm", self._cluster.address]
+        known = self._memory.recall(key)
+        usable = known is not None and _with_engines(jobs, lambda: bool(known), Problems()) == jobs
+        if usable and all(map(self.is_complete, jobs)):
+            return jobs
+
+        @functools.cache
+        def ask() -> bool:
+            self._memory.remember(key, answer := self._cluster.survey().can_run_vllm)
+            return answer
+
+        return _with_engines(jobs, ask, problems)
+
+    def _gpus_each(self, jobs: Sequence[Job]) -> int:
+        """Enough for every entry of the sweep, also those whose checkpoints are yet to come."""
+        needs = [job.engine.gpus for job in jobs]
+        for entry in self._selection.entries:
+            engine = engine_class(jobs[0].engine.name if entry.spec.engine == "auto" else entry.spec.engine)
+            with contextlib.suppress(InputError):
+                engine.check(entry.arguments.own)
+                needs.append(engine.gpus(entry.arguments.own))
+        return max(needs)
+
+
+class _Items:
+    """The items that one entry of the sweep's tasks gives one job."""
+
+    def __init__(self, job: Job, spec: TaskSpec, selection: Selection, preparer: Preparer, problems: Problems) -> None:
+        self._job = job
+        self._options = task_options(job.checkpoint.spec, spec)
+        self._definitions = selection.definitions
+        self._preparer = preparer
+        self._problems = problems
+        self._made: dict[str, PlannedResult | None] = {}
+
+    def of(self, found: Task | Group) -> Iterator[PlannedResult]:
+        if isinstance(found, Task):
+            if item := self._task(found):
+                yield item
+            return
+        members = [self._task(task) for task in found.tasks()]
+        yield from (member for member in members if member)
+        for member in found.members:
+            if isinstance(member, Group):
+                yield from self.of(member)
+        if found.aggregation and all(members):
+            yield _group_item(found, [member for member in members if member])
+
+    def _task(self, task: Task) -> PlannedResult | None:
+        if task.name not in self._made:
+            job = self._job
+            try:
+                window = window_of(job.arguments, job.facts)
+                definition = self._definitions[id(task)]
+                own = self._preparer.prepare(task, definition, self._options, job.tokenizer, window, job.limits)
+                self._made[task.name] = PlannedResult(task, own.task_hash, own.variant, own.options, own)
+            except Unsuited as refusal:
+                self._problems.add(refusal.prefixed(f"{job.checkpoint.label} cannot take {task.name}: "))
+                self._made[task.name] = None
+        return self._made[task.name]
+
+
+def _group_item(group: Group, members: Sequence[PlannedResult]) -> PlannedResult:
+    options = {
+        name: value
+        for name, value in members[0].options.items()
+        if all(member.options.get(name) == value for member in members)
+    }
+    if limits := [member.options["limit"] for member in members if "limit" in member.options]:
+        options["limit"] = max(limits)
+    keys = group_keys(group, [(member.task_hash, member.variant) for member in members])
+    return PlannedResult(group, *keys, options, members=tuple(members))
+
+
+def _with_engines(jobs: Sequence[Job], can_run_vllm: Callable[[], bool], problems: Problems) -> list[Job]:
+    """Returns the jobs whose engine takes their arguments."""
+    chosen = []
+    for job in jobs:
+        name = engine_name(job.checkpoint, job.needs_transformers, can_run_vllm)
+        longest = max(item.prepared.longest for item in job.items if item.prepared)
+        try:
+            job.choose_engine(name, longest)
+            chosen.append(job)
+        except InputError as refusal:
+            problems.add(about(job.checkpoint, refusal))
+    return chosen

@@ -1,0 +1,174 @@
+"""Remembers probes and prepared tasks, so that a rerun needs neither transformers, lm-eval nor the network."""
+
+import contextlib
+import dataclasses
+import glob
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from evalsweep.orchestrator.checkpoints.headers import Header, ReadGguf, ReadIrpa
+from evalsweep.orchestrator.checkpoints.layout import Layout
+from evalsweep.orchestrator.plan.corrections import TEKKEN
+from evalsweep.orchestrator.plan.engine_choice import Arguments
+from evalsweep.orchestrator.plan.limits import Limits
+from evalsweep.orchestrator.plan.prepare import REVISION, Prepare, Prepared
+from evalsweep.orchestrator.plan.probe import Facts, Probe, TokenizerSource
+from evalsweep.orchestrator.store import parquet, shards
+from evalsweep.orchestrator.store.memory import Memory
+from evalsweep.orchestrator.task_process import Call, CallFailed, TaskProcess
+from evalsweep.tasks.catalog import is_users_own
+from evalsweep.tasks.definitions import Task
+from evalsweep.tasks.errors import InputError, Unsuited
+from evalsweep.tasks.keys import digest
+from evalsweep.tasks.options import Options
+from evalsweep.workers.checkpoint.files import Digest, File, stamp
+from evalsweep.workers.devices import version
+
+T = TypeVar("T")
+
+
+class Preparer:
+    def __init__(
+        self,
+        memory: Memory,
+        store: Path,
+        process: TaskProcess,
+        data_dir: Path | None,
+        announce: Callable[[str], None],
+        *,
+        force: bool,
+    ) -> None:
+        if data_dir and not data_dir.is_dir():
+            raise InputError(f"--data-dir {data_dir} is not a folder.", "Name the folder of your local datasets.")
+        self._memory = memory
+        self._store = store
+        self._process = process
+        self._data_dir = data_dir.absolute() if data_dir else None
+        self._announce = announce
+        self._force = force
+        self._facts: dict[str, Facts] = {}
+        self._prepared: dict[tuple[Any, ...], Prepared | Unsuited] = {}
+
+    def facts(
+        self, layout: Layout, digests: Mapping[str, Digest], arguments: Arguments
+    ) -> tuple[Facts, TokenizerSource]:
+        small = {name: digests[name].sha256 for name in layout.small}
+        tokenizer = digest([{name: small[name] for name in layout.tokenizer}, arguments.trust_remote_code])
+        overrides = arguments.own.get("hf_overrides", {})
+        key = digest(
+            [
+                "facts",
+                Facts.__slots__,
+                REVISION,
+                version("transformers"),
+                small,
+                tokenizer,
+                arguments.add_bos_token,
+                overrides,
+            ]
+        )
+        if key not in self._facts:
+            if (known := self._memory.recall(key)) is not None:
+                self._facts[key] = Facts(**known)
+            else:
+                self._announce("reading the tokenizer")
+                source = TokenizerSource(layout.small, key, arguments.trust_remote_code, None)
+                self._facts[key] = self._run(Probe(source, arguments.add_bos_token, overrides), "it could not be read")
+                self._memory.remember(key, dataclasses.asdict(self._facts[key]))
+        facts = self._facts[key]
+        shared = digest([tokenizer, facts.model_type, *([TEKKEN] if facts.misread_tekken else [])])
+        return facts, TokenizerSource(layout.small, shared, arguments.trust_remote_code, facts.add_bos_token)
+
+    def header(self, layout: Layout) -> Header:
+        """Of a checkpoint that is a GGUF or IRPA file."""
+        parts = [Path(file.path) for file in layout.weights.values()]
+        key = ["header", Header.__slots__, REVISION, [[str(path), stamp(path)] for path in parts]]
+        if (known := self._memory.recall(key)) is None:
+            self._announce(f"reading {parts[0].name}")
+            call = ReadIrpa(parts) if "model.irpa" in layout.weights else ReadGguf(parts)
+            self._memory.remember(key, known := dataclasses.asdict(self._run(call, "it could not be read")))
+        return Header(**known)
+
+    def prepare(
+        self, task: Task, definition: str, options: Options, tokenizer: TokenizerSource, window: int, limits: Limits
+    ) -> Prepared:
+        """Raises `Unsuited` if this tokenizer or window cannot take the task, and `InputError` if none could."""
+        seen = (id(task), repr(options), tokenizer.key, tokenizer.add_bos_token, window, limits)
+        if seen not in self._prepared:
+            call = Prepare(task, definition, options, tokenizer, window, self._data_dir, self._store, limits)
+            self._prepared[seen] = self._recall_or_prepare(call)
+        if isinstance(found := self._prepared[seen], Unsuited):
+            raise found.with_traceback(None)
+        return found
+
+    def _recall_or_prepare(self, call: Prepare) -> Prepared | Unsuited:
+        task, tokenizer = call.task, call.tokenizer
+        places = [self._data_dir, task.folder, task.config.get("dataset_path"), task.config.get("dataset_kwargs")]
+        key = [
+            Prepared.__slots__,
+            REVISION,
+            version("lm_eval"),
+            call.definition,
+            task.config.get("num_fewshot"),
+            repr(places),
+            dataclasses.asdict(call.options),
+            [tokenizer.key, tokenizer.add_bos_token, call.window, repr(call.limits)],
+        ]
+        # Such code can read its data in ways that cannot be watched.
+        opaque = is_users_own(task) and task.config.keys() & {"custom_dataset", "class"}
+        known = None if self._force or opaque else self._memory.recall(key)
+        if known and self._still_valid(known):
+            return Prepared(**known["prepared"])
+        self._announce(f"preparing {task.name}")
+        started = time.time_ns()
+        found = self._run(call, f"{task.name} could not be prepared")
+        if found.prepared is None:
+            assert found.refusal
+            return found.refusal
+        files = self._digests(found.patterns)
+        # A file that changed meanwhile may have been read in its old state.
+        if files is not None and all(own.stamp[2] < started for own in files.values()):
+            known = {
+                "prepared": dataclasses.asdict(found.prepared),
+                "patterns": found.patterns,
+                "files": {name: own.sha256 for name, own in files.items()},
+                "hub": [[repo, revision, _cached_commit(repo, revision)] for repo, revision in found.hub],
+            }
+            self._memory.remember(key, known)
+        return found.prepared
+
+    def _still_valid(self, known: Mapping[str, Any]) -> bool:
+        files = self._digests(known["patterns"])
+        return (
+            files is not None
+            and {name: own.sha256 for name, own in files.items()} == known["files"]
+            and all(_cached_commit(repo, revision) in (None, commit) for repo, revision, commit in known["hub"])
+            and all(parquet.is_whole(shards.path(self._store, shard)) for shard in known["prepared"]["shards"])
+        )
+
+    def _digests(self, patterns: list[str]) -> dict[str, Digest] | None:
+        paths = [path for pattern in patterns for path in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+        with contextlib.suppress(InputError):
+            return self._memory.digest(
+                {path: File(str(Path(path).absolute())) for path in paths if Path(path).is_file()}
+            )
+        return None
+
+    def _run(self, call: Call[T], failure: str) -> T:
+        try:
+            return self._process.submit(call).result()
+        except CallFailed as error:
+            raise InputError(f"{failure} ({error}).", f"The log {self._process.log} has the details.") from None
+
+
+def _cached_commit(repo: str, revision: str) -> str | None:
+    """The commit of a dataset in the hub's local cache. Asking the hub itself would make every rerun need it."""
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
+    cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home) / "hub").expanduser()
+    try:
+        return (cache / f"datasets--{repo.replace('/', '--')}" / "refs" / revision).read_text().strip()
+    except OSError:
+        return None

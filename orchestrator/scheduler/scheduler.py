@@ -1,0 +1,331 @@
+"""Decides what each worker does next. It has no Ray, no clock and no I/O: callers tell it what happened."""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from evalsweep.orchestrator.scheduler.suspects import Suspects
+
+MAX_HASHING = 4
+"""Checkpoints being hashed at once, which bounds the reads across the cluster."""
+MAX_IN_FLIGHT = 8192
+"""Requests that one worker holds, however short they are."""
+
+
+class PendingRequest(NamedTuple):
+    """A pending request, by reference. Its text is read only when it is sent."""
+
+    key: str
+    shard: str
+    row: int
+    sample: int
+    tokens: int
+
+
+class Hash(NamedTuple):
+    """Hash the job's files on this worker's node, then call `hashed` or `close`."""
+
+    job: int
+    worker: int
+
+
+class Open(NamedTuple):
+    """Work out what the job has pending, and call `opened`, `postpone` or `close` before scheduling again."""
+
+    job: int
+
+
+class Load(NamedTuple):
+    worker: int
+    job: int
+
+
+class Send(NamedTuple):
+    worker: int
+    job: int
+    units: list[PendingRequest]
+
+
+Action = Hash | Open | Load | Send
+
+
+@dataclass(slots=True)
+class _Worker:
+    job: int | None = None
+    capacity: int | None = None
+    """In tokens. None until its engine is loaded."""
+    in_flight: dict[str, PendingRequest] = field(default_factory=dict)
+    tokens: int = 0
+    next: int | None = None
+    """The job that is being hashed for it, or has been."""
+    suspended: bool = False
+    absent: bool = False
+    """Whether it is waiting for a node."""
+    on_trial: bool = False
+    """Whether it holds suspect requests, to which nothing may be added."""
+    load_seconds: float | None = None
+    """How long its last load took."""
+
+    @property
+    def usable(self) -> bool:
+        return not (self.suspended or self.absent)
+
+
+@dataclass(slots=True)
+class _Job:
+    queue: deque[PendingRequest]
+    tokens: int
+    """Queued and in flight."""
+    workers: set[int] = field(default_factory=set)
+    answered: int = 0
+    seconds: float = 0
+    """What the answered tokens took, summed over workers."""
+    suspects: Suspects[PendingRequest] = field(default_factory=Suspects)
+    joinable: bool = True
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self.queue or self.suspects.trials)
+
+
+class Scheduler:
+    def __init__(self, jobs: Iterable[int] = (), hashed: Iterable[int] = ()) -> None:
+        self._waiting = deque(jobs)
+        self._hashed = set(hashed)
+        self._hashing: set[int] = set()
+        self._postponed: dict[int, list[int]] = {}
+        self._open: dict[int, _Job] = {}
+        self._workers = [_Worker()]
+        self._load_seconds = 0.0
+
+    @property
+    def finished(self) -> bool:
+        return not (self._waiting or self._open or any(worker.next is not None for worker in self._workers))
+
+    @property
+    def available(self) -> int:
+        return sum(worker.usable for worker in self._workers)
+
+    @property
+    def unserved(self) -> int:
+        """How many jobs wait for a worker to become free."""
+        return len(self._waiting) + sum(worker.next is not None and worker.job is not None for worker in self._workers)
+
+    def add(self, job: int, *, hashed: bool, first: bool = False) -> None:
+        self._waiting.appendleft(job) if first else self._waiting.append(job)
+        if hashed:
+            self._hashed.add(job)
+
+    def left(self, number: int) -> None:
+        """The worker has no node. Its requests, and the job that was reserved for it, go to others."""
+        self.lost(number)
+        worker = self._workers[number]
+        if worker.next is not None:
+            self._hashing.discard(worker.next)
+            self._waiting.appendleft(worker.next)
+        worker.next, worker.absent = None, True
+
+    def arrived(self, number: int) -> None:
+        self._workers[number].absent = False
+
+    def suspend(self, number: int) -> None:
+        """Give this worker no more jobs. The one that is reserved for it goes to another."""
+        self._workers[number].suspended = True
+
+    def resume(self, number: int) -> None:
+        self._workers[number].suspended = False
+
+    def grow(self, workers: int) -> None:
+        self._workers += [_Worker() for _ in range(workers - len(self._workers))]
+
+    def hashed(self, job: int) -> None:
+        self._hashing.discard(job)
+        self._hashed.add(job)
+
+    def unhashed(self, job: int) -> int | None:
+        """The job is to be hashed again. Returns the worker that it was reserved for, if it still was."""
+        for number, worker in enumerate(self._workers):
+            if worker.next == job:
+                worker.next = None
+                self._hashing.discard(job)
+                self._waiting.appendleft(job)
+                return number
+        return None
+
+    def opened(self, job: int, units: Iterable[PendingRequest]) -> None:
+        queue = deque(units)
+        self._open[job] = _Job(queue, sum(unit.tokens for unit in queue))
+
+    def postpone(self, job: int, until: int) -> None:
+        """Open the job again when another is closed."""
+        self._postponed.setdefault(until, []).append(job)
+
+    def close(self, job: int) -> None:
+        """The job needs no more work: it is done, or has failed."""
+        self._hashing.discard(job)
+        if self._open.pop(job, None) is None and job in self._waiting:
+            self._waiting.remove(job)
+        self._waiting.extendleft(reversed(self._postponed.pop(job, [])))
+        for worker in self._workers:
+            if worker.next == job:
+                worker.next = None
+            if worker.job == job:
+                self._release(worker)
+
+    def loaded(self, number: int, capacity: int, seconds: float = 0) -> None:
+        self._workers[number].capacity, self._workers[number].load_seconds = capacity, seconds
+        self._load_seconds = max(self._load_seconds, seconds)
+
+    def answered(self, number: int, keys: Iterable[str], seconds: float = 0) -> bool:
+        """Returns whether the worker's job has nothing left."""
+        worker = self._workers[number]
+        assert worker.job is not None
+        job = self._open[worker.job]
+        job.seconds += seconds
+        for key in keys:
+            tokens = worker.in_flight.pop(key).tokens
+            worker.tokens -= tokens
+            job.tokens -= tokens
+            job.answered += tokens
+        return self.is_exhausted(worker.job)
+
+    def is_exhausted(self, job: int) -> bool:
+        state = self._open[job]
+        return not state.has_more and not any(self._workers[own].in_flight for own in state.workers)
+
+    def crashed(self, number: int) -> list[PendingRequest]:
+        """Like `lost`, where a request may be to blame. Returns the one that is given up, if any."""
+        worker = self._workers[number]
+        assert worker.job is not None
+        job = self._open[worker.job]
+        cleared, convicted = job.suspects.blame(list(worker.in_flight.values()))
+        job.tokens -= sum(unit.tokens for unit in convicted)
+        worker.in_flight = {unit.key: unit for unit in cleared}
+        self.lost(number)
+        return convicted
+
+    def is_served(self, job: int) -> bool:
+        """Whether an engine has it loaded."""
+        return any(self._workers[own].capacity for own in self._open[job].workers)
+
+    def is_attended(self, job: int) -> bool:
+        """Whether an engine has it loaded, or is loading it."""
+        return job in self._open and bool(self._open[job].workers)
+
+    def bar_joining(self, job: int) -> None:
+        self._open[job].joinable = False
+
+    def lost(self, number: int) -> None:
+        worker = self._workers[number]
+        if worker.job is not None:
+            job = self._open[worker.job]
+            job.queue.extendleft(reversed(worker.in_flight.values()))
+            job.workers.remove(number)
+        self._release(worker)
+
+    def tokens_left(self, job: int) -> int:
+        return self._open[job].tokens
+
+    def job_of(self, number: int) -> int | None:
+        return self._workers[number].job
+
+    def is_idle(self, number: int) -> bool:
+        worker = self._workers[number]
+        return worker.job is None and (worker.next is None or worker.suspended)
+
+    def schedule(self) -> list[Action]:
+        """Call again after an `Open`, which always comes last."""
+        actions: list[Action] = []
+        for number, worker in enumerate(self._workers):
+            drained = worker.capacity and not worker.in_flight
+            if worker.job is not None and drained and not self._open[worker.job].has_more:
+                self.lost(number)  # The others hold all that is left of its job.
+        idle = [number for number, worker in enumerate(self._workers) if worker.job is None and worker.usable]
+        for number in idle:
+            actions += self._reserve(number)
+        for number in idle:
+            if (job := next((own for own, state in self._open.items() if not state.workers), None)) is not None:
+                actions.append(self._assign(number, job))
+            elif (job := self._take_hashed(number)) is not None:
+                return [*actions, Open(job)]
+            elif (
+                self._workers[number].next is None and not self._waiting and (job := self._to_join(number)) is not None
+            ):
+                actions.append(self._assign(number, job))
+        for number, worker in enumerate(self._workers):
+            actions += self._reserve(number)
+            if worker.job is not None and (units := self._supply(worker, self._open[worker.job])):
+                actions.append(Send(number, worker.job, units))
+        return actions
+
+    def _reserve(self, number: int) -> list[Hash]:
+        """Give the worker a next job, and have it hashed while this one runs."""
+        worker = self._workers[number]
+        if worker.next is not None or not worker.usable or not self._waiting:
+            return []
+        if self._waiting[0] in self._hashed:
+            worker.next = self._waiting.popleft()
+        elif len(self._hashing) < MAX_HASHING:
+            worker.next = self._waiting.popleft()
+            self._hashing.add(worker.next)
+            return [Hash(worker.next, number)]
+        return []
+
+    def _take_hashed(self, number: int) -> int | None:
+        """The worker's own next job, or, if it has none, one that a busy worker has waiting."""
+        own = self._workers[number]
+        for worker in [own] if own.next is not None else [w for w in self._workers if w.job is not None or w.suspended]:
+            if worker.next is not None and worker.next in self._hashed:
+                job, worker.next = worker.next, None
+                return job
+        return None
+
+    def _to_join(self, number: int) -> int | None:
+        """The job with the most tokens per worker, among those that will still have some to give after a load.
+
+        Among equals it is the one opened last, which would finish last.
+        """
+        load = self._load_seconds if (own_load := self._workers[number].load_seconds) is None else own_load
+        loads = {}
+        for own, job in reversed(self._open.items()):
+            queued = job.tokens - sum(self._workers[worker].tokens for worker in job.workers)
+            # Before its first answers a job's pace is unknown, and an idle worker has nothing better to do.
+            lasts = queued * job.seconds / job.answered / len(job.workers) if job.answered else math.inf
+            if job.joinable and len(job.queue) > len(job.workers) and lasts >= load:
+                loads[own] = job.tokens / len(job.workers)
+        return max(loads, key=lambda own: loads[own], default=None)
+
+    def _assign(self, number: int, job: int) -> Load:
+        self._workers[number].job = job
+        self._open[job].workers.add(number)
+        return Load(number, job)
+
+    def _release(self, worker: _Worker) -> None:
+        worker.job, worker.capacity, worker.in_flight, worker.tokens = None, None, {}, 0
+
+    def _supply(self, worker: _Worker, job: _Job) -> list[PendingRequest]:
+        if worker.capacity is None or (worker.on_trial and worker.in_flight):
+            return []
+        # Suspects come last, so that they hold up no other task's result.
+        worker.on_trial = bool(job.suspects.trials) and not job.queue and not worker.in_flight
+        if worker.on_trial:
+            trial = job.suspects.trials.popleft()
+            worker.in_flight, worker.tokens = {unit.key: unit for unit in trial}, sum(unit.tokens for unit in trial)
+            return trial
+        share = min(worker.capacity, -(-job.tokens // len(job.workers)))
+        # Topping up in large steps gives the engine enough at a time to sort into batches.
+        if worker.in_flight and (worker.tokens > share * 3 // 4 or len(worker.in_flight) > MAX_IN_FLIGHT * 3 // 4):
+            return []
+        units: list[PendingRequest] = []
+        while job.queue:
+            unit = job.queue[0]
+            full = worker.in_flight and (worker.tokens >= share or len(worker.in_flight) >= MAX_IN_FLIGHT)
+            # A sample's requests share their prompt, so they go to one worker together.
+            if full and not (units and (units[-1].shard, units[-1].sample) == (unit.shard, unit.sample)):
+                break
+            units.append(job.queue.popleft())
+            worker.in_flight[unit.key] = unit
+            worker.tokens += unit.tokens
+        return units

@@ -1,0 +1,175 @@
+"""Scores stored responses again by their tasks' present definitions. It needs no checkpoint, dataset or engine."""
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evalsweep.orchestrator.outcome import Problems
+from evalsweep.orchestrator.plan.prepare import code_of, group_keys, task_hash, variant
+from evalsweep.orchestrator.scoring.scorer import Scored, ScoreGroup, within
+from evalsweep.orchestrator.store import records, results, sealed, shards
+from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.store.records import Record
+from evalsweep.orchestrator.task_process import CallFailed, TaskProcess
+from evalsweep.orchestrator.text import label
+from evalsweep.tasks.catalog import is_users_own
+from evalsweep.tasks.definitions import Group, Task
+from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.lengths import at_lengths
+from evalsweep.tasks.samples import thaw
+
+_ASKS_OTHERWISE = "its prompts or generation settings have changed since."
+
+
+class Rescorer:
+    """Adds a result wherever a definition has changed. The one that it was made from stays."""
+
+    def __init__(self, database: Database, process: TaskProcess, run: int, timeout: float, problems: Problems) -> None:
+        self._database = database
+        self._process = process
+        self._run = run
+        self._timeout = timeout
+        self._problems = problems
+        self._tags = results.tags_by_result(database)
+        self._hashes: dict[str, str] = {}
+        """Each stored task hash, as it is by the present definition."""
+        self.added: list[int] = []
+        self.unchanged: set[int] = set()
+
+    def rescore(self, stored: Sequence[Any], named: Sequence[Task | Group], announce: Callable[[str], None]) -> None:
+        """`stored` are rows of results. `named` may have several definitions of one name, from different groups."""
+        by_checkpoint, by_name = defaultdict(list), defaultdict(list)
+        # Responses of weights that have since been replaced must not supersede those of the new ones.
+        newest = {_series(row): row.fingerprint for row in sorted(stored, key=lambda row: row.id)}
+        for row in (own for own in stored if own.fingerprint == newest[_series(own)]):
+            by_checkpoint[row.model, row.checkpoint, row.fingerprint, row.engine_key].append(row)
+        for found in named:
+            by_name[found.name].append(found)
+        for rows in by_checkpoint.values():
+            where = label(rows[0].model, rows[0].checkpoint, rows[0].step)
+            announce(f"rescoring {where}")
+            known = {row.task_hash: row for row in rows}
+            present: dict[str, tuple[int, Record]] = {}
+            faults: dict[str, InputError] = {}
+            for row in sorted(rows, key=lambda row: (row.file is None, -row.id)):
+                try:
+                    self._one(row, by_name[row.task], known, present)
+                except (CallFailed, InputError) as error:
+                    faults[row.task] = error if isinstance(error, InputError) else InputError(str(error))
+            done = {record.result["task"] for _, record in present.values()}
+            for task, fault in faults.items():
+                # Results of prompts that are history are no fault, beside one of today's.
+                if task not in done or fault.cause != _ASKS_OTHERWISE:
+                    cause = f"{task} could not be rescored for {where}: {fault.cause.rstrip('.')}."
+                    self._problems.add(InputError(cause, fault.remedy or "Mend the task."))
+
+    def _one(
+        self, row: Any, named: Sequence[Task | Group], known: dict[str, Any], present: dict[str, tuple[int, Record]]
+    ) -> None:
+        store = self._database.folder
+        old = records.read(store, row.record)
+        old = dataclasses.replace(old, result=old.result | {"path": row.path})
+        lengths = [row.options["length"]] if "length" in row.options else None
+        candidates = [own for found in named for own in at_lengths(found, lengths)]
+        new = None
+        if row.file is None:
+            new = self._group(old, candidates, {*known, *present}, present)
+        elif self._hashes.get(row.task_hash) not in {*known, *present}:
+            tasks = (own for own in candidates if isinstance(own, Task) and own.prompting() == old.task["prompting"])
+            if (task := next(tasks, None)) is None:
+                raise InputError(_ASKS_OTHERWISE, "Run the sweep again.")
+            call = RescoreTask(store, task, old, {*known, *present}, self._timeout)
+            self._hashes[row.task_hash], new = self._process.submit(call).result()
+        now = self._hashes[row.task_hash]
+        if new:
+            self.added.append(results.add(self._database, new, self._run))
+            results.tag(self._database, self.added[-1:], self._tags.get(row.id, ()))
+            present[now] = self.added[-1], new
+        elif now not in present:
+            self.unchanged.add(known[now].id)
+            present[now] = known[now].id, records.read(store, known[now].record)
+
+    def _group(
+        self, old: Record, named: Sequence[Task | Group], known: set[str], present: dict[str, tuple[int, Record]]
+    ) -> Record | None:
+        hashes = [self._hashes.get(own, "") for own in old.task["members"]]
+        members = [present[own][1] for own in hashes if own in present]
+        names = sorted(own.result["task"] for own in members)
+        groups = (own for own in named if isinstance(own, Group) and sorted(t.name for t in own.tasks()) == names)
+        if (group := next(groups, None)) is None:
+            raise InputError(_ASKS_OTHERWISE, "Run the sweep again.")
+        new_hash, new_variant = group_keys(group, [(own.result["task_hash"], own.result["variant"]) for own in members])
+        self._hashes[old.result["task_hash"]] = new_hash
+        if new_hash in known:
+            return None
+        parts = {
+            own.result["task"]: Scored(own.scores, own.result["truncated"], own.result["capped"]) for own in members
+        }
+        scored = self._process.submit(ScoreGroup(group, parts, self._timeout)).result()
+        name = records.new_name(old.result["fingerprint"], new_hash, ".json")
+        new = scored.fill(_rekeyed(old, new_hash, new_variant, definition=group.digest(), members=hashes), name)
+        records.write(self._database.folder, new)
+        return new
+
+
+def _series(row: Any) -> tuple[str, ...]:
+    return row.model, row.checkpoint, row.engine_key, row.task, repr(row.options)
+
+
+def _rekeyed(old: Record, new_hash: str, new_variant: str, **task: Any) -> Record:
+    result = old.result | {"task_hash": new_hash, "variant": new_variant}
+    return dataclasses.replace(old, result=result, task=old.task | task)
+
+
+@dataclass(frozen=True, slots=True)
+class RescoreTask:
+    store: Path
+    task: Task
+    old: Record
+    known: Collection[str]
+    """The task hashes that the checkpoint already has a result for."""
+    timeout: float
+
+    def run(self) -> tuple[str, Record | None]:
+        return within(self.timeout, self.task.name, self._rescore)
+
+    def _rescore(self) -> tuple[str, Record | None]:
+        from evalsweep.tasks.scoring import score_task
+
+        old, options = self.old, self.old.result["options"]
+        samples = [sample for shard in old.task["shards"] for sample, _ in shards.read_samples(self.store, shard)]
+        code = self._code(thaw(samples[0].doc), samples[0].requests[0].prompt)
+        if (new_hash := task_hash(code, samples)) in self.known:
+            return new_hash, None
+        stream = sealed.read_responses(self.store / str(old.sealed))
+        responses = [list(itertools.islice(stream, len(sample.requests))) for sample in samples]
+        scores, marks = score_task(self.task, options, samples, responses)
+        name = records.new_name(old.result["fingerprint"], new_hash, ".parquet")
+        blank = _rekeyed(old, new_hash, variant(code, old.task["data"], options), definition=code)
+        new = Scored(scores, old.result["truncated"], old.result["capped"], name).fill(blank, name)
+        sealed.write(self.store, new, responses, marks)
+        return new_hash, new
+
+    def _code(self, doc: Any, prompt: str) -> str:
+        """The hash of the definition, with what a user's task imports, as preparing it would find."""
+        from evalsweep.tasks.data import redirect, side_files
+        from evalsweep.tasks.scoring import build_on
+
+        if not is_users_own(self.task):
+            return self.task.digest()
+        with tempfile.TemporaryDirectory(prefix="evalsweep-") as scratch, contextlib.ExitStack() as later:
+            later.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
+            sources, before = redirect(None, Path(scratch), watch_files=True), set(sys.modules)
+            text = build_on(self.task, [doc]).doc_to_text(doc)
+            code = code_of(self.task.digest(), side_files(sources, self.task.folder, sys.modules.keys() - before))
+        # One module often holds both the scorer and the function that writes the prompt.
+        if code != self.old.task["definition"] and isinstance(text, str) and text.strip() not in prompt:
+            raise InputError(_ASKS_OTHERWISE, "Run the sweep again.")
+        return code

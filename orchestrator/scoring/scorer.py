@@ -1,0 +1,120 @@
+"""The calls that score a task or a group. They read the store, and leave writing the database to the driver."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from evalsweep.orchestrator.plan.prepare import Prepared
+from evalsweep.orchestrator.store import sealed, shards
+from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.store.records import Record, new_name
+from evalsweep.orchestrator.store.responses import Scope, read_responses
+from evalsweep.orchestrator.task_process import TimedOut, forked
+from evalsweep.tasks.definitions import Group, Task
+from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.scores import Score
+from evalsweep.workers.checkpoint.files import File, digest_file
+
+T = TypeVar("T")
+
+_MOST_TIMEOUTS = 2
+_timeouts: Counter[str] = Counter()
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    scores: list[Score]
+    truncated: int
+    capped: int
+    """Samples with an answer that ran out of its budget."""
+    file: str | None = None
+    caveat: str | None = None
+
+    def fill(self, blank: Record, name: str) -> Record:
+        counts = {"truncated": self.truncated, "capped": self.capped, "finished_at": time.time()}
+        return replace(blank, name=name, result=blank.result | counts, scores=self.scores, sealed=self.file)
+
+
+class WarmScorer:
+    """Imports lm-eval while the first engine loads, not when its first task is waiting to be scored."""
+
+    def run(self) -> None:
+        import evalsweep.tasks.scoring  # noqa: F401
+
+
+def within(timeout: float, task: str, score: Callable[[], T]) -> T:
+    """Scorers run one at a time, so one that never returns may not use up its time on every checkpoint."""
+    remedy = "Its responses are kept. Mend its scorer or raise --score-timeout, and run again."
+    if _timeouts[task] >= _MOST_TIMEOUTS:
+        raise InputError(f"its scorer timed out on {_MOST_TIMEOUTS} checkpoints in a row.", remedy)
+    WarmScorer().run()
+    try:
+        # Task modules keep state, and some register filters under the same name.
+        scored = forked(lambda _: score(), timeout)
+    except TimedOut as error:
+        _timeouts[task] += 1
+        raise InputError(f"{error}.", remedy) from None
+    del _timeouts[task]
+    return scored
+
+
+@dataclass(frozen=True, slots=True)
+class ScoreTask:
+    store: Path
+    scope: Scope
+    task: Task
+    prepared: Prepared
+    blank: Record
+    timeout: float
+
+    def run(self) -> Record:
+        return within(self.timeout, self.prepared.task_hash, self._score)
+
+    def _score(self) -> Record:
+        from evalsweep.tasks.scoring import score_task
+
+        prepared = self.prepared
+        edited = any(digest_file(File(path)).sha256 != known for path, known in prepared.side_files.items())
+        if edited or self.task.digest() != prepared.definition:
+            raise InputError("its code was changed during the run")
+        rows = [row for shard in prepared.shards for row in shards.read_samples(self.store, shard)]
+        with contextlib.closing(Database(self.store)) as database:
+            found = read_responses(database, self.scope, {key for _, keys in rows for key in keys})
+        responses = [[found[key] for key in keys] for _, keys in rows]
+        scores, marks = score_task(self.task, prepared.options, [sample for sample, _ in rows], responses)
+        capped = sum(any(response.finish_reason == "length" for response in own) for own in responses)
+        name = new_name(self.scope.fingerprint, prepared.task_hash, ".parquet")
+        record = Scored(scores, prepared.truncated, capped, name).fill(self.blank, name)
+        sealed.write(self.store, record, responses, marks)
+        return record
+
+
+@dataclass(frozen=True, slots=True)
+class ScoreGroup:
+    group: Group
+    members: Mapping[str, Scored]
+    timeout: float
+
+    def run(self) -> Scored:
+        return within(self.timeout, self.group.digest(), self._score)
+
+    def _score(self) -> Scored:
+        from evalsweep.tasks.scoring import score_group
+
+        members: Sequence[Scored] = list(self.members.values())
+        scores = score_group(self.group, {name: member.scores for name, member in self.members.items()})
+        truncated, capped = sum(own.truncated for own in members), sum(own.capped for own in members)
+        return Scored(scores, truncated, capped, caveat=self._caveat(scores))
+
+    def _caveat(self, scores: Sequence[Score]) -> str | None:
+        if not scores:
+            return f"the group {self.group.name} has no average: none of its tasks has the metrics that it names."
+        for score in scores:
+            for name, member in self.members.items():
+                if (score.metric, score.filter) not in {(own.metric, own.filter) for own in member.scores}:
+                    return f"{self.group.name}'s {score.metric} leaves out the tasks that lack it, such as {name}."
+        return None

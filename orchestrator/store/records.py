@@ -1,0 +1,69 @@
+"""A result's record: all that the database holds of it, kept in a file so that the database can be rebuilt.
+
+A computed result's is the footer of its sealed file. A group's or a copied checkpoint's is a JSON file beside those.
+"""
+
+import json
+import uuid
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from evalsweep.orchestrator.durable import durably
+from evalsweep.orchestrator.store import parquet
+from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.scores import Score
+
+FOOTER = "evalsweep"
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    name: str
+    """Its file, within the store."""
+    result: dict[str, Any]
+    """The result's names, keys and counts."""
+    files: dict[str, str]
+    """What the fingerprint was made from."""
+    engine: dict[str, Any]
+    """What the engine key was made from."""
+    task: dict[str, Any]
+    """The definition, data, shards and members behind the task hash."""
+    scores: list[Score]
+    sealed: str | None
+    """The file with its responses."""
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def new_name(fingerprint: str, task_hash: str, suffix: str) -> str:
+    return f"results/{fingerprint[:16]}/{task_hash[:16]}-{uuid.uuid4().hex[:12]}{suffix}"
+
+
+def write(store: Path, record: Record) -> None:
+    with durably(store / record.name) as stream:
+        stream.write(record.as_json().encode())
+
+
+def names(store: Path) -> list[str]:
+    """Of the records in the store's folder, whether or not the database has them."""
+    files = {path.relative_to(store).as_posix() for path in store.glob("results/*/[!.]*")}
+    return sorted(name for name in files if name.endswith((".parquet", ".json")) and f"{name}.void" not in files)
+
+
+def void(store: Path, name: str) -> None:
+    """For a sealed file whose own result is deleted, but whose responses another result still uses."""
+    (store / f"{name}.void").touch()
+
+
+def read(store: Path, name: str) -> Record:
+    try:
+        if name.endswith(".json"):
+            fields = json.loads((store / name).read_bytes())
+        else:
+            with parquet.opened(store / name) as file:
+                fields = json.loads(file.schema_arrow.metadata[FOOTER.encode()])
+        return Record(**fields | {"scores": [Score(**score) for score in fields["scores"]]})
+    except (OSError, ValueError, LookupError, TypeError):
+        raise InputError(f"{store / name} is missing or damaged.", "Restore the file.") from None

@@ -1,0 +1,315 @@
+"""A sweep: which checkpoints, which tasks, and with what settings."""
+
+import difflib
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from evalsweep.orchestrator import ranges
+from evalsweep.orchestrator.sweep.sweep_file import read_sweep_file
+from evalsweep.orchestrator.sweep.trackers import Target
+from evalsweep.tasks.errors import InputError, without_password
+from evalsweep.tasks.options import ROLES, Options, check_gen
+
+_MERGED = ("gen", "engine_args", "columns")
+_SECRET = re.compile(r"^((hf|auth|use_auth|access|api)_)?token$|api[-_]?key|secret|password|^headers?$", re.IGNORECASE)
+
+
+def is_secret(name: str) -> bool:
+    return bool(_SECRET.search(name))
+
+
+def _unquoted(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}(\.[0-9]+)?", value):
+        return float(value) if "." in value else int(value)
+    return value
+
+
+def _limit(value: Any) -> int | float:
+    value = _unquoted(value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0 or (value > 1 and value % 1):
+        raise ValueError("give a whole number of samples, or a fraction between 0 and 1")
+    return value if value < 1 else int(value)
+
+
+def _gen(value: dict[str, Any]) -> dict[str, Any]:
+    try:
+        check_gen(value)
+    except InputError as error:
+        raise ValueError(str(error)) from None
+    return value
+
+
+def _lengths(value: Any) -> tuple[int, ...]:
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
+    matches = [re.fullmatch(r"([1-9]\d{0,8})([km]?)", str(part).strip().lower()) for part in parts]
+    if not matches or not all(matches):
+        raise ValueError("give numbers of tokens, as in 4096,8192 or 4k,8k")
+    return tuple(sorted({int(own[1]) << {"k": 10, "m": 20}.get(own[2], 0) for own in matches if own}))
+
+
+def _columns(value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping) or value.keys() - set(ROLES):
+        raise ValueError(f"name the columns as ROLE=NAME, where ROLE is one of {', '.join(ROLES)}")
+    names = {role: name if isinstance(name, list) else [name] for role, name in value.items()}
+    return {role: ",".join("" if name is None else str(name) for name in own) for role, own in names.items()}
+
+
+def _command(value: str) -> str:
+    if "{dst}" not in value or "{src}" not in value:
+        raise ValueError("the command needs {src} for the checkpoint, and {dst} for the folder to write")
+    if operators := {"|", "||", "&&", ";", ">", "<", ">>"} & set(shlex.split(value)):
+        raise ValueError(f"it runs without a shell, so put a command with {min(operators)} in a script")
+    return value
+
+
+def _target(value: str) -> str:
+    Target.parse(value)
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike | Mapping) else value
+
+
+Text = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v), Field(min_length=1)]
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser())]
+Whole = Annotated[int, Field(strict=True), BeforeValidator(_unquoted)]
+Count = Annotated[Whole, Field(ge=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Seconds = Annotated[float, BeforeValidator(ranges.seconds)]
+
+
+class _Spec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, coerce_numbers_to_str=True)
+
+
+class _TaskOptions(_Spec):
+    fewshot: Annotated[Whole, Field(ge=0)] | None = None
+    """How many solved examples precede each sample. By default the task's own number."""
+    chat: bool | None = None
+    """Apply the checkpoint's chat template, with the examples as turns."""
+    system: str | None = None
+    """An instruction that precedes every prompt."""
+    gen: Annotated[dict[str, Any], AfterValidator(_gen)] = {}
+    """Generation settings, over the task's own."""
+    limit: Annotated[int | float, BeforeValidator(_limit)] | None = None
+    """Use only the first samples of each task: a number, or a fraction."""
+    seed: int | None = None
+    """Seeds sampled answers, and nothing else."""
+    truncate: Literal["left"] | None = None
+    """Cut prompts that do not fit the window, as lm-eval does."""
+    repeats: Annotated[Count, Field(le=4096)] | None = None
+    """How many sampled answers each sample gets."""
+    think: bool | None = None
+    """The chat template's switch for reasoning. By default the template decides."""
+    think_end: str | None = None
+    """The text that ends the model's reasoning. By default `</think>`; empty to score the whole response."""
+    lengths: Annotated[tuple[int, ...], BeforeValidator(_lengths)] | None = None
+    """RULER's context lengths."""
+    prompt_seeds: tuple[Seed, Seed, Seed, Seed] | None = None
+    """lm-eval's four seeds, which pick the examples and shuffle choices."""
+
+
+class _FileOptions(_Spec):
+    columns: Annotated[dict[str, str], BeforeValidator(_columns)] = {}
+    """In a file of questions, the names of the `question`, `answer`, `choices` and `context` columns."""
+    answers: Literal["text", "letter", "from0", "from1"] | None = None
+    """How that file gives the right choice, where that is ambiguous."""
+    encoding: Text | None = None
+    """That file's encoding, where it is not Unicode or Windows-1252."""
+
+
+class _CheckpointOptions(_TaskOptions):
+    model: Text | None = None
+    """The name under which results are kept. By default it comes from the path."""
+    tokenizer: Text | None = None
+    """A folder or hub id, used in place of the checkpoint's own tokenizer."""
+    engine: Text = "auto"
+    engine_args: dict[str, Any] = {}
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the checkpoint."""
+    base: Text | None = None
+    """A folder or hub id, used in place of the base that a LoRA adapter names."""
+    convert: Annotated[str, AfterValidator(_command)] | None = None
+    """A command that turns a trainer's shards in `{src}` into a Hugging Face checkpoint in `{dst}`."""
+    every: Count | None = None
+    """Take the first checkpoint at or after each multiple of this many steps."""
+    last: Count | None = None
+    """Take only this many of each model's newest checkpoints."""
+    steps: Annotated[tuple[int, int | None], BeforeValidator(ranges.steps)] | None = None
+    """Take only the checkpoints from the first of these steps to the second."""
+
+
+class TaskSpec(_TaskOptions, _FileOptions):
+    name: Text
+    """A task, group or tag, a pattern of names, a YAML file, or a file of questions."""
+
+
+class CheckpointSpec(_CheckpointOptions):
+    path: Text
+    """A folder, a file, a glob, a training run's folder, `org/name[@revision]`, or a label for a server's weights."""
+    nested: bool = True
+    """Also take the checkpoints within a folder that is itself one."""
+
+
+class Sweep(_CheckpointOptions, _FileOptions):
+    """Settings given here are defaults. A checkpoint's entry overrides them, and a task's entry overrides both."""
+
+    checkpoints: Annotated[list[CheckpointSpec], Field(min_length=1)]
+    tasks: Annotated[list[TaskSpec], Field(min_length=1)]
+    workers: Count | None = None
+    """By default one per GPU or tensor-parallel group, or one on a CPU."""
+    ray: Text | None = None
+    """The address of a Ray cluster to join. By default Ray is started on this machine."""
+    swap: bool = True
+    """Swap weights in a live engine between checkpoints that differ in nothing else."""
+    data_dir: Folder | None = None
+    """A local mirror of datasets."""
+    include_path: Annotated[list[Folder], BeforeValidator(_as_list)] = []
+    """Folders of your own task definitions."""
+    allow_code_execution: bool = False
+    """Run the programs that the model writes, for the tasks that are scored so."""
+    tag: Annotated[list[Text], BeforeValidator(_as_list)] = []
+    """Labels for the sweep's results, also those that were already stored."""
+    log_to: Annotated[list[Annotated[Text, AfterValidator(_target)]], BeforeValidator(_as_list)] = []
+    """Trackers that get each score as it is stored: `tensorboard:DIR`, `wandb:PROJECT` or `mlflow:URI`."""
+    watch: bool = False
+    """Go on evaluating checkpoints as a trainer writes them."""
+    idle_exit: Seconds | None = None
+    """End the watch after this long with no work and no checkpoint being written."""
+    idle_release: Seconds = 60
+    """A worker that has been idle for this long gives its GPUs back."""
+    stage: Folder | None = None
+    """Hard-link or copy checkpoints into this folder when they are found, so that a trainer may delete them."""
+    load_timeout: Seconds = 1800
+    """How long an engine may take to load a checkpoint."""
+    stall_timeout: Seconds = 600
+    """How long an engine that has work may compute nothing."""
+    score_timeout: Seconds = 1800
+    """How long one task's scorer may take on one checkpoint."""
+
+    def __init__(self, /, **settings: Any) -> None:
+        """Raises `InputError` for a setting that is unknown or out of range."""
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise _explain(error) from None
+        if self.idle_exit and not self.watch:
+            raise InputError("--idle-exit ends a watch, and there is none.", "Add --watch, or leave it out.")
+
+    @classmethod
+    def load(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:
+        """Read a sweep file. Overrides replace its top-level settings, and add to its mappings, such as `gen`."""
+        settings = read_sweep_file(Path(file))
+        for name, value in overrides.items():
+            below = settings.get(name)
+            settings[name] = below | value if name in _MERGED and isinstance(below, dict) else value
+        try:
+            return cls(**settings)
+        except InputError as error:
+            raise error.prefixed(f"{file}: ") from None
+
+    @field_validator("checkpoints", mode="before")
+    @classmethod
+    def _paths(cls, value: Any) -> Any:
+        value = _as_list(value)
+        if not isinstance(value, list | tuple):
+            return value
+        return [{"path": item} if isinstance(item, str | os.PathLike) else item for item in value]
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        value = _as_list(value)
+        if not isinstance(value, list | tuple):
+            return value
+        entries: list[Any] = []
+        for item in value:
+            if isinstance(item, str | os.PathLike):
+                entries += [{"name": name.strip()} for name in os.fspath(item).split(",") if name.strip()]
+            else:
+                entries.append(item)
+        return entries
+
+
+def checkpoint_entries(sweep: Sweep) -> list[CheckpointSpec]:
+    """The sweep's checkpoint entries, with its defaults filled in."""
+    return [_resolved(own.model_copy(update=_layered(_CheckpointOptions, sweep, own))) for own in sweep.checkpoints]
+
+
+def checkpoint_entry(**settings: Any) -> CheckpointSpec:
+    """For a command that takes no sweep. Raises `InputError`."""
+    try:
+        return _resolved(CheckpointSpec(**settings))
+    except ValidationError as error:
+        raise _explain(error) from None
+
+
+def _resolved(entry: CheckpointSpec) -> CheckpointSpec:
+    is_served = entry.engine == "auto" and "url" in entry.engine_args
+    return entry.model_copy(update={"engine": "server"}) if is_served else entry
+
+
+def task_options(checkpoint: CheckpointSpec, task: TaskSpec) -> Options:
+    settings = _layered(_TaskOptions, checkpoint, task)
+    settings |= {
+        "lengths": None,
+        "truncate": bool(settings["truncate"]),
+        "gen": check_gen(settings["gen"]),
+    }
+    return Options(**{name: value for name, value in settings.items() if value is not None})
+
+
+def task_lengths(checkpoint: CheckpointSpec, task: TaskSpec) -> tuple[int, ...] | None:
+    return task.lengths or checkpoint.lengths
+
+
+def file_options(sweep: Sweep, task: TaskSpec) -> dict[str, Any]:
+    return _layered(_FileOptions, sweep, task)
+
+
+def _layered(kind: type[BaseModel], below: BaseModel, above: BaseModel) -> dict[str, Any]:
+    settings = {name: getattr(below, name) for name in kind.model_fields}
+    for name in above.model_fields_set & settings.keys():
+        value = getattr(above, name)
+        if name == "gen":
+            # One budget has several names, and the upper layer's must win under any of them.
+            value = check_gen(settings[name]) | check_gen(value)
+        elif name in _MERGED:
+            value = settings[name] | value
+        settings[name] = value
+    return settings
+
+
+def redact(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: "(secret)" if is_secret(str(key)) else redact(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return without_password(value)
+    return [redact(item) for item in value] if isinstance(value, list) else value
+
+
+def _explain(error: ValidationError) -> InputError:
+    # A misspelt name also makes the right one missing, and is the better thing to point at.
+    fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
+    if fault["type"] == "extra_forbidden":
+        owners: dict[object, type[BaseModel]] = {"tasks": TaskSpec, "checkpoints": CheckpointSpec}
+        known = list(owners.get(fault["loc"][0], Sweep).model_fields)
+        near = difflib.get_close_matches(str(fault["loc"][-1]), known, n=1)
+        remedy = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(sorted(known))}."
+        return InputError(f"unknown setting {place}.", remedy)
+    if place in ("checkpoints", "tasks") and (fault["type"] in ("missing", "too_short") or fault["input"] is None):
+        return InputError(f"no {place} are given.", f"Name them with -{place[0]}, or under `{place}` in a sweep file.")
+    if fault["type"] == "missing":
+        return InputError(f"{place} is missing.", "Add it to the entry.")
+    message = fault["msg"].removeprefix("Value error, ")
+    if isinstance(fault["input"], Mapping | list) or place.endswith("engine_args"):
+        return InputError(f"{place}: {message.rstrip('.')}.")
+    return InputError(f"{place} cannot be {fault['input']!r}.", f"{message[0].upper()}{message[1:]}.")

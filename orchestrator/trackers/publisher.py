@@ -1,0 +1,28 @@
+"""Gives a run's results their tags, and passes them on to its trackers."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from evalsweep.orchestrator.store import queries, results
+from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.sweep.spec import Sweep
+from evalsweep.orchestrator.trackers.feeding import Tracking
+
+_FINISH_SECONDS = 120
+
+
+class Publisher:
+    def __init__(self, database: Database, sweep: Sweep, log: Path, notice: Callable[[str], None]) -> None:
+        self._database = database
+        self._tags = sweep.tag
+        self._tracking = Tracking(sweep.log_to, log, functools.cache(notice))
+
+    def publish(self, ids: Sequence[int]) -> None:
+        results.tag(self._database, ids, self._tags)
+        if self._tracking:
+            rows = queries.scores_of(self._database, ids) if ids else []
+            self._tracking.send([row for row in rows if not row["superseded"]])
+
+    def finish(self, is_interrupted: Callable[[], object]) -> None:
+        self._tracking.finish(_FINISH_SECONDS, is_interrupted)

@@ -1,0 +1,227 @@
+"""The real scheduler, driven without Ray."""
+
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from evalsweep.orchestrator.scheduler.recovery import Recovery, Verdict
+from evalsweep.orchestrator.scheduler.scheduler import MAX_HASHING, Hash, Load, Open, PendingRequest, Scheduler, Send
+
+
+def units(job, count, tokens=10):
+    return [PendingRequest(f"{job}/{row}", "shard", row, row // 4, tokens) for row in range(count)]
+
+
+def settle(scheduler, sizes):
+    """The actions up to the next wait, with jobs opened as the driver would."""
+    actions = []
+    while True:
+        actions += (new := scheduler.schedule())
+        if not new or not isinstance(new[-1], Open):
+            return actions
+        job = new[-1].job
+        scheduler.opened(job, units(job, sizes[job])) if sizes[job] else scheduler.close(job)
+
+
+class World:
+    """Workers that do what the scheduler says, and fail in every way."""
+
+    def __init__(self, sizes, workers, rng):
+        self.sizes, self.workers, self.rng = sizes, workers, rng
+        self.scheduler = Scheduler()
+        self.recovery = Recovery(self.scheduler)
+        self.unborn = list(range(len(sizes)))
+        self.keys = [unit.key for job, size in enumerate(sizes) for unit in units(job, size)]
+        self.poisons = set(rng.sample(self.keys, min(len(self.keys), rng.choice([0, 0, 1, 2]))))
+        self.hashing, self.loading, self.held, self.absent, self.grown = {}, set(), {}, set(), False
+        self.answers, self.convicted, self.given_up = Counter(), Counter(), set()
+
+    def follow(self):
+        scheduler = self.scheduler
+        for action in settle(scheduler, self.sizes):
+            match action:
+                case Hash(job, worker):
+                    self.hashing[job] = worker
+                case Load(worker, job):
+                    assert not self.held.get(worker) and worker not in self.absent
+                    self.loading.add(worker)
+                case Send(worker, job, sent):
+                    assert worker not in self.loading and scheduler.job_of(worker) == job
+                    self.held.setdefault(worker, []).extend(unit.key for unit in sent)
+        assert len(self.hashing) <= MAX_HASHING
+        self.loading = {worker for worker in self.loading if scheduler.job_of(worker) is not None}
+
+    def events(self):
+        found = [(self.hashed, job) for job in self.hashing] + [(self.loaded, worker) for worker in self.loading]
+        found += [(self.answer, worker) for worker, keys in self.held.items() if keys]
+        found += [(self.arrive, worker) for worker in self.absent] + [(self.admit, job) for job in self.unborn]
+        return found + [(self.grow, self.workers)] * (not self.grown)
+
+    def admit(self, job):
+        self.unborn.remove(job)
+        self.scheduler.add(job, hashed=self.rng.random() < 0.3, first=self.rng.random() < 0.5)
+
+    def grow(self, workers):
+        self.scheduler.grow(workers)
+        self.grown = True
+
+    def hashed(self, job):
+        del self.hashing[job]
+        self.scheduler.hashed(job)
+
+    def arrive(self, worker):
+        self.absent.remove(worker)
+        self.scheduler.arrived(worker)
+
+    def loaded(self, worker):
+        self.loading.remove(worker)
+        self.scheduler.loaded(worker, self.rng.choice([1, 50, 1000]))
+
+    def answer(self, worker):
+        keys, job = (
+            self.rng.sample(self.held[worker], self.rng.randint(1, len(self.held[worker]))),
+            self.scheduler.job_of(worker),
+        )
+        if self.poisons.intersection(keys):
+            return self.crash(worker)
+        self.held[worker] = [key for key in self.held[worker] if key not in keys]
+        self.answers.update(keys)
+        self.recovery.progressed(job, worker)
+        return self.scheduler.answered(worker, keys) and self.scheduler.close(job)
+
+    def lose_node(self, worker):
+        self.loading.discard(worker)
+        self.held.pop(worker, None)
+        self.hashing = {job: own for job, own in self.hashing.items() if own != worker}
+        self.absent.add(worker)
+        self.scheduler.left(worker)
+
+    def crash(self, worker):
+        job = self.scheduler.job_of(worker)
+        self.held.pop(worker, None)
+        if worker in self.loading:
+            self.loading.remove(worker)
+            self.scheduler.lost(worker)
+            verdict, convicted = self.recovery.could_not_take(job, worker, None), []
+        else:
+            verdict, convicted = self.recovery.crashed(job, worker)
+        self.convicted.update(unit.key for unit in convicted)
+        if verdict == Verdict.give_up:
+            self.given_up.add(job)
+            self.held = {own: keys for own, keys in self.held.items() if self.scheduler.job_of(own) != job}
+        if verdict == Verdict.give_up or self.scheduler.is_exhausted(job):
+            self.recovery.failed(job)
+            self.scheduler.close(job)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=8), st.integers(1, 6), st.booleans(), st.integers(0, 2**32))
+def test_every_request_is_answered_once_under_any_order_of_faults(sizes, workers, kills, seed):
+    world = World(sizes, workers, rng := random.Random(seed))
+    for _ in range(10_000):
+        if not world.scheduler.available:
+            world.recovery.pardon()
+        world.follow()
+        if world.scheduler.finished and not world.unborn:
+            break
+        events = world.events()
+        assert events, "the scheduler waits for nothing"
+        event, subject = rng.choice(events)
+        if event in (world.loaded, world.answer) and rng.random() < 0.15:
+            event = world.crash if kills and rng.random() < 0.5 else world.lose_node
+        event(subject)
+    assert world.scheduler.finished
+    outcomes = world.answers + world.convicted
+    assert set(outcomes.values()) <= {1}
+    assert {int(key.partition("/")[0]) for key in world.keys if key not in outcomes} <= world.given_up
+    if not kills:
+        assert world.convicted.keys() <= world.poisons, "a lost node counted against a request"
+        assert world.poisons or not world.given_up
+
+
+def test_one_bad_request_among_thousands_is_found_in_a_few_restarts():
+    scheduler = Scheduler([0], [0])
+    recovery, answered, restarts, convicted = Recovery(scheduler), 0, 0, []
+    while not convicted or not scheduler.is_exhausted(0):
+        for action in settle(scheduler, [8000]):
+            if isinstance(action, Load):
+                scheduler.loaded(0, 10**9)
+            elif isinstance(action, Send) and "0/0" in (keys := [unit.key for unit in action.units]):
+                verdict, convicted = recovery.crashed(0, 0)
+                assert verdict == Verdict.retry
+                restarts += 1
+            elif isinstance(action, Send):
+                scheduler.answered(0, keys)
+                recovery.progressed(0, 0)
+                answered += len(keys)
+    assert ([unit.key for unit in convicted], answered, restarts) == (["0/0"], 7999, 7)
+
+
+def test_next_checkpoint_is_hashed_while_this_one_runs_and_not_opened():
+    scheduler = Scheduler(range(3), [0])
+    assert settle(scheduler, [8, 8, 8]) == [Open(0), Hash(1, 0), Load(0, 0)]
+    scheduler.hashed(1)
+    assert settle(scheduler, [8, 8, 8]) == []
+
+
+def test_workers_take_different_checkpoints_before_they_share_one():
+    scheduler = Scheduler(range(2), [0, 1])
+    scheduler.grow(3)
+    loads = [action for action in settle(scheduler, [8, 80]) if isinstance(action, Load)]
+    assert [load.job for load in loads] == [0, 1, 1]
+
+
+def test_supply_is_bounded_in_tokens_and_keeps_a_samples_requests_together():
+    scheduler = Scheduler([0], [0])
+    settle(scheduler, [100])
+    scheduler.loaded(0, 55)
+    assert settle(scheduler, [100]) == [Send(0, 0, units(0, 8))]
+    assert settle(scheduler, [100]) == []
+
+
+@pytest.mark.parametrize(("load_seconds", "joins"), [(50, True), (150, False)])
+def test_idle_worker_joins_only_if_the_work_left_outweighs_the_load(load_seconds, joins):
+    scheduler = Scheduler([0], [0])
+    settle(scheduler, [104])
+    scheduler.loaded(0, 40, load_seconds)
+    settle(scheduler, [104])
+    scheduler.answered(0, [unit.key for unit in units(0, 4)], seconds=4)
+    scheduler.grow(2)
+    assert (Load(1, 0) in settle(scheduler, [104])) == joins
+
+
+def fail_loads(nodes, healthy=()):
+    """Workers on these nodes take one job. Returns the nodes that failed before it was given up or loaded."""
+    scheduler = Scheduler([0], [0])
+    scheduler.grow(len(nodes))
+    recovery, failed, loading = Recovery(scheduler), "", []
+    recovery.nodes = len(set(nodes))
+    while True:
+        loading += [action.worker for action in settle(scheduler, [1]) if isinstance(action, Load)]
+        if nodes[worker := loading.pop(0)] in healthy:
+            return failed, "loaded"
+        scheduler.lost(worker)
+        failed += nodes[worker]
+        if recovery.could_not_take(0, worker, nodes[worker]) == Verdict.give_up:
+            recovery.failed(0)
+            assert scheduler.available == len(nodes)
+            return failed, "given up"
+
+
+def test_checkpoint_is_given_up_after_three_loads_but_not_by_one_node_alone():
+    assert fail_loads("a") == fail_loads("aaaaa") == ("aaa", "given up")
+    assert fail_loads("aaaabbbb") == ("aaaab", "given up")
+    assert fail_loads("aaaabbbb", healthy="b") == ("aaaa", "loaded")
+
+
+def test_loads_that_fail_side_by_side_are_one_attempt():
+    scheduler = Scheduler([0], [0])
+    scheduler.grow(5)
+    recovery = Recovery(scheduler)
+    assert sum(isinstance(action, Load) for action in settle(scheduler, [100])) == 5
+    for worker in range(4):
+        scheduler.lost(worker)
+        assert recovery.could_not_take(0, worker, None) == Verdict.bench

@@ -1,0 +1,121 @@
+"""An engine for causing faults and for scale. Its responses are a hash of the weights and the request."""
+
+import ctypes
+import hashlib
+import json
+import math
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections import deque
+from pathlib import Path
+
+from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.requests import Response
+from evalsweep.workers.engines.base import Engine
+
+ARGUMENTS = {
+    "children": "a file for the ids of a child and a grandchild process that it starts",
+    "crash_on": "raise at a request whose prompt and continuation hold this text",
+    "delay": "seconds per request",
+    "delete_on_load": "delete the checkpoint while loading it",
+    "die_once": "a marker file; SIGKILL itself after ten requests",
+    "first_worker_is_broken": "a marker file; the first load fails",
+    "fits_at": "run out of memory until the batch has been halved this often",
+    "gate": "compute, without answering, while this file exists",
+    "gpus": "how many a worker takes",
+    "hang_on_load": "never finish loading",
+    "hang_once": "a marker file; hang after ten requests, holding the GIL",
+    "long_on": "give a long answer to a prompt that holds this text",
+    "nan_on": "give NaN for a prompt that holds this text",
+    "no_swap": "fail every swap",
+    "refuse_on_raylet": "refuse every load on the node whose raylet has this process id",
+    "touch_on_load": "change the weights while loading them",
+    "trace": "a file for a line per response",
+}
+
+
+class Scripted(Engine):
+    neutral = frozenset(ARGUMENTS)
+    swaps = True
+
+    @classmethod
+    def gpus(cls, arguments):
+        return arguments.get("gpus", 1)
+
+    def __init__(self, folder, settings, sink):
+        self.arguments, self.sink, self.queue, self.answered = settings.arguments, sink, deque(), 0
+        self.shrink = settings.shrink
+        if self.first_time("first_worker_is_broken"):
+            raise MemoryError("another program has this GPU")
+        if self.arguments.get("refuse_on_raylet") == os.getppid():
+            raise InputError("this node lacks a library.")
+        if "children" in self.arguments:
+            with Path(self.arguments["children"]).open("a") as ids:
+                subprocess.Popen(["sh", "-c", "sleep 600 & echo $$ $!; wait"], stdout=ids)
+        if "hang_on_load" in self.arguments:
+            print("waiting for rank 1", flush=True)
+            time.sleep(600)
+        self.read(folder)
+
+    def first_time(self, name):
+        try:
+            return name in self.arguments and not Path(self.arguments[name]).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+
+    def swap(self, folder):
+        if self.arguments.get("no_swap"):
+            raise RuntimeError("scripted failure")
+        self.read(folder)
+
+    def read(self, folder):
+        weights = folder / "model.safetensors"
+        self.weights = hashlib.sha256(weights.read_bytes()).hexdigest()
+        if self.arguments.get("delete_on_load"):
+            shutil.rmtree(weights.resolve().parent)
+        if self.arguments.get("touch_on_load"):
+            with weights.open("r+b") as stream:
+                stream.seek(-4, os.SEEK_END)
+                stream.write(b"\1\2\3\4")
+
+    def add(self, requests):
+        self.queue.extend(requests.items())
+
+    def step(self):
+        arguments = self.arguments
+        if "gate" in arguments and self.answered >= 10 and Path(arguments["gate"]).exists():
+            self.sink.count(0)
+            return time.sleep(0.05)
+        key, request = self.queue.popleft()
+        if "delay" in arguments:
+            time.sleep(arguments["delay"])
+        self.fail(request)
+        number = int(hashlib.sha256(f"{self.weights}{key}".encode()).hexdigest()[:8], 16)
+        tokens = 100 if request.sampling and arguments.get("long_on", "\0") in request.prompt else 1
+        if "trace" in arguments:
+            line = {"key": key, "tokens": tokens, "time": time.time(), "pid": os.getpid(), "weights": self.weights}
+            line |= {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "raylet": os.getppid()}
+            line |= {"threads": os.environ.get("OMP_NUM_THREADS"), "hub_token": os.environ.get("HF_TOKEN")}
+            with Path(arguments["trace"]).open("a") as trace:
+                trace.write(json.dumps(line) + "\n")
+        self.answered += 1
+        self.sink.count(1)
+        if request.sampling:
+            return self.sink.finish(Response(key, text=str(number % 10), finish_reason="stop", tokens=tokens))
+        broken = "nan_on" in arguments and arguments["nan_on"] in request.prompt
+        logprob = math.nan if broken else -number / 2**28
+        return self.sink.finish(Response(key, logprob=logprob, is_greedy=number % 2 == 0, tokens=1))
+
+    def fail(self, request):
+        if self.answered == 10 and self.first_time("die_once"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.answered == 10 and self.first_time("hang_once"):
+            print("entering the kernel", flush=True)
+            ctypes.PyDLL(None).sleep(600)
+        if self.shrink < self.arguments.get("fits_at", 0):
+            bytearray(1 << 60)
+        if "crash_on" in self.arguments and self.arguments["crash_on"] in request.prompt + request.continuation:
+            raise RuntimeError("scripted crash")

@@ -1,0 +1,144 @@
+"""Finds, hashes and links the files of a checkpoint, on whichever node reads them."""
+
+import hashlib
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+
+from evalsweep.tasks.errors import InputError
+from evalsweep.workers.errors import explain
+
+Stamp = tuple[int, int, int]
+"""Size, mtime and ctime. A tool can restore a file's mtime, but not its ctime."""
+
+_SETTLE_NS = 2_000_000_000
+_READERS = 4
+_LARGEST_GIT_FILE = 10 << 20
+"""The hub keeps every larger file outside git, under the SHA-256 of its content."""
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    path: str
+    """An absolute path, or a name within the hub repository."""
+    repo: str | None = None
+    commit: str | None = None
+
+    @property
+    def id(self) -> str:
+        return f"{self.repo}@{self.commit}/{self.path}" if self.repo else self.path
+
+    def locate(self) -> Path:
+        """The file on this node, downloaded if need be."""
+        if not self.repo:
+            return Path(self.path)
+        try:
+            return self.download()
+        except Exception as error:
+            raise InputError(
+                f"{self.path} of {self.repo} could not be fetched ({explain(error)}).",
+                "Check the network and HF_TOKEN.",
+            ) from error
+
+    def is_here(self) -> bool:
+        """Whether `locate` would need no download."""
+        if not self.repo:
+            return True
+        from huggingface_hub import try_to_load_from_cache
+
+        return isinstance(try_to_load_from_cache(self.repo, self.path, revision=self.commit), str)
+
+    def download(self) -> Path:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        assert self.repo
+        # They would garble the live display.
+        disable_progress_bars("huggingface_hub")
+        return Path(hf_hub_download(self.repo, self.path, revision=self.commit))
+
+
+@dataclass(frozen=True, slots=True)
+class Digest:
+    sha256: str
+    stamp: Stamp
+    settled: bool = True
+    """False for a file so new that a filesystem with coarse times could hide a further write."""
+
+
+def stamp(path: Path) -> Stamp:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _hub_blob_name(path: Path) -> str | None:
+    """The 64-digit name under which a repository in the hub's cache holds this file, if one does.
+
+    Links are followed one at a time. For a file stored through Xet, the repository's `blobs/<SHA-256>` is itself a
+    link, to the cache's `blobs/<xx>/<Xet hash>`, whose name looks the same but is another kind of hash.
+    """
+    while True:
+        folder = path.parent.resolve()
+        in_repository = folder.name == "blobs" and folder.parent.name.startswith("models--")
+        if in_repository and re.fullmatch("[0-9a-f]{64}", path.name):
+            return path.name
+        if not path.is_symlink():
+            return None
+        path = folder / path.readlink()
+
+
+def digest_file(file: File, cancelled: threading.Event | None = None, *, again: bool = False) -> Digest:
+    path = file.locate()
+    try:
+        before, started = stamp(path), time.time_ns()
+        # In a repository that uses SHA-256 for git, a small file's name covers git's header as well as its content.
+        if before[0] > _LARGEST_GIT_FILE and (name := _hub_blob_name(path)):
+            return Digest(name, before)
+        content = hashlib.sha256()
+        with path.open("rb", buffering=0) as stream:
+            while chunk := stream.read(1 << 22):
+                if cancelled and cancelled.is_set():
+                    raise InputError("hashing was interrupted.")
+                content.update(chunk)
+        if (after := stamp(path)) != before:
+            # Making or removing a hard link changes the ctime alone.
+            if after[:2] == before[:2] and not again:
+                return digest_file(file, cancelled, again=True)
+            raise InputError(f"{path} changed while it was read.", "Run again when it has been written.")
+    except OSError as error:
+        remedy = "Every node must see it at this path. If a trainer deletes checkpoints, use --stage."
+        raise InputError(f"{path} cannot be read: {error.strerror}.", remedy) from error
+    return Digest(content.hexdigest(), before, settled=started - min(before[1:]) > _SETTLE_NS)
+
+
+def digest_files(
+    files: Mapping[str, File], found: Callable[[str, Digest], None], cancelled: threading.Event | None = None
+) -> None:
+    """Hash files side by side, and report each at once."""
+    # An executor's threads are joined at exit, so a mount that hangs would keep the process from ending.
+    with ThreadPool(_READERS) as readers:
+        readers.map(lambda name: found(name, digest_file(files[name], cancelled)), files, chunksize=1)
+
+
+def link(files: Mapping[str, File], folder: Path) -> None:
+    """Fill a folder with links to these files alone, so that a library can load nothing that was not hashed."""
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to(file.locate())
+
+
+def check_unchanged(files: Mapping[str, File], digests: Mapping[str, Digest]) -> None:
+    for name, file in files.items():
+        known, path = digests[name], file.locate()
+        if file.repo or (known.settled and path.exists() and stamp(path) == known.stamp):
+            continue
+        if not path.exists():
+            raise InputError(
+                f"{path} disappeared before it was loaded.", "Use --stage to keep checkpoints until their turn."
+            )
+        if digest_file(file).sha256 != known.sha256:
+            raise InputError(f"{path} changed after it was hashed.", "Run again when it has been written.")

@@ -1,0 +1,113 @@
+"""Checks that weight files are whole, and that they fill the model, from their headers alone."""
+
+import json
+import math
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from evalsweep.tasks.errors import InputError
+
+UNFINISHED = "If it is still being written, use --watch. Otherwise copy or save it again."
+_LARGEST_HEADER = 100_000_000
+
+
+def tensor_sizes(paths: Iterable[Path]) -> dict[str, int] | None:
+    """The number of values in each tensor, or None for pickled weights, which have no header to read."""
+    sizes: dict[str, int] = {}
+    readable = True
+    for path in paths:
+        try:
+            if path.suffix == ".safetensors":
+                sizes |= {name: size for name, (_, size) in _read_header(path).items()}
+            else:
+                readable = False
+                _check_pickle(path)
+        except OSError as error:
+            raise InputError(
+                f"{path} cannot be read: {error.strerror}.", "Check the file and its permissions."
+            ) from error
+    return sizes if readable else None
+
+
+def values_by_dtype(path: Path) -> dict[str, int]:
+    """Counts the values of a safetensors file under the format's own names for dtypes, such as BF16."""
+    counts: Counter[str] = Counter()
+    for dtype, size in _read_header(path).values():
+        counts[dtype] += size
+    return dict(counts)
+
+
+def check_not_pointer(path: Path) -> None:
+    with path.open("rb") as stream:
+        if stream.read(8) == b"version ":
+            raise InputError(f"{path} is a Git LFS pointer, not weights.", "Run `git lfs pull`.")
+
+
+def _read_header(path: Path) -> dict[str, tuple[str, int]]:
+    """Returns each tensor's dtype and number of values."""
+    actual = path.stat().st_size
+    check_not_pointer(path)
+    with path.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        try:
+            header = json.loads(stream.read(length) if length <= _LARGEST_HEADER else b"")
+            header.pop("__metadata__", None)
+            expected = 8 + length + max(tensor["data_offsets"][1] for tensor in header.values())
+            tensors = {name: (tensor["dtype"], math.prod(tensor["shape"])) for name, tensor in header.items()}
+        except (ValueError, TypeError, LookupError, AttributeError):
+            raise InputError(f"{path} is corrupt: it has no safetensors header.", UNFINISHED) from None
+    if actual != expected:
+        raise InputError(f"{path} is incomplete or corrupt: it has {actual:,} bytes of {expected:,}.", UNFINISHED)
+    return tensors
+
+
+def _check_pickle(path: Path) -> None:
+    with path.open("rb") as stream:
+        legacy = stream.read(2) == b"\x80\x02"
+    if not legacy and not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is incomplete or corrupt: it is not a PyTorch archive.", UNFINISHED)
+
+
+def check_adapter(found: Mapping[str, int] | None, needed: Mapping[str, int] | None) -> None:
+    """Refuse an adapter with a tensor for a layer that its base lacks. vLLM would apply the rest, without a word."""
+    if found is None or needed is None:
+        return
+    if empty := [name for name, size in found.items() if not size]:
+        raise InputError(f"its adapter's tensor {empty[0]} is empty.", "Gather the sharded weights before saving them.")
+
+    def layer(name: str) -> str:
+        return name.removeprefix("base_model.model.").replace("language_model.", "")
+
+    # A tied head has no parameter of its own, and image encoders are not loaded.
+    layers = {layer(name).rpartition(".")[0] for name in needed} | {"lm_head"}
+    for name in found:
+        own, is_lora, _ = layer(name).partition(".lora_")
+        if is_lora and own not in layers and not re.search("visual|vision", own):
+            raise InputError(
+                f"its adapter would not take effect: its base has no layer {own}.",
+                "Name the base that it was trained on with --base, or save it from the unwrapped model.",
+            )
+
+
+def check_filled(found: Mapping[str, int] | None, needed: Mapping[str, int] | None, prefix: str) -> None:
+    """Refuse weights that lack a parameter. vLLM would leave some of those uninitialised, without a word."""
+    if found is None or needed is None:
+        return
+    spare = {name.removeprefix(f"{prefix}."): size for name, size in found.items()}
+    missing = {}
+    for name, size in needed.items():
+        held = spare.pop(name.removeprefix(f"{prefix}."), None)
+        if held is None:
+            missing[name] = size
+        elif held < size:
+            raise InputError(
+                f"its tensor {name} has {held:,} values where config.json calls for {size:,}.",
+                "Save the weights and the config of one model together.",
+            )
+    # Loaders rename and fuse tensors, so a name that is absent proves nothing while others are left over.
+    if sum(missing.values()) > sum(spare.values()):
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise InputError(f"its weights lack the tensor {next(iter(missing))}{more}.", "Save the whole model again.")

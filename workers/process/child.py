@@ -1,0 +1,104 @@
+"""A helper process that exchanges pickled messages with the driver.
+
+`multiprocessing` would import the user's main script again, and its children share the terminal's Ctrl-C.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, BinaryIO
+
+from evalsweep.workers.process.environment import NO_TELEMETRY, collect_garbage_rarely
+
+
+@dataclass(frozen=True, slots=True)
+class Exited:
+    """The last thing that a child delivers."""
+
+    status: int
+
+
+def open_log(log: Path) -> BinaryIO:
+    """On a full disk the log is what can best be spared."""
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        return log.open("ab")
+    except OSError:
+        return Path(os.devnull).open("ab")
+
+
+class Child:
+    def __init__(self, module: str, log: Path, deliver: Callable[[Any], None], env: Mapping[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs, open_log(log) as output:
+            self._process = subprocess.Popen(
+                # -P keeps the working folder off the path, where a user's `datasets.py` would shadow the library.
+                [sys.executable, "-P", "-u", "-m", module, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **NO_TELEMETRY, **env},
+                start_new_session=True,
+            )
+        self._connection = Connection(ours.detach())
+        self._outbox: SimpleQueue[Any] = SimpleQueue()
+        threading.Thread(target=self._write, daemon=True).start()
+        threading.Thread(target=self._read, args=(deliver,), daemon=True).start()
+
+    def send(self, message: object) -> None:
+        """Never blocks, however busy the child is."""
+        self._outbox.put(message)
+
+    def close(self, patience: float = 0) -> None:
+        """Send None, which asks the child to end, and after `patience` seconds kill it and what it started."""
+        self._outbox.put(None)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while (message := self._outbox.get()) is not None:
+                self._connection.send(message)
+            self._connection.send(None)
+
+    def _read(self, deliver: Callable[[Any], None]) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                deliver(self._connection.recv())
+        deliver(Exited(self._process.wait()))
+
+
+def connect() -> Connection:
+    """The child's end of the connection."""
+    collect_garbage_rarely()
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    return Connection(descriptor)
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this process when its parent dies. No thread could: a runaway scorer may hold the GIL."""
+    parent_death()()
+
+
+def parent_death() -> Callable[[], object]:
+    """`die_with_parent`, for between a fork and an exec, where loading a library could deadlock."""
+    if sys.platform != "linux":
+        return lambda: None
+    set_parent_death_signal = 1
+    return functools.partial(ctypes.CDLL(None).prctl, set_parent_death_signal, signal.SIGKILL)
