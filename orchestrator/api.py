@@ -232,10 +232,10 @@ class Run:
                 name = engine_name(checkpoint, has_own_code, devices.can_run_vllm)
                 engine = engine_class(name)
                 try:
-                    engine.check(arguments.own)
+                    engine.check(arguments.engine_args)
                 except InputError:
                     return
-                needs.add((name, engine.gpus(arguments.own), engine.workers(arguments.own)))
+                needs.add((name, engine.gpus(arguments.engine_args), engine.workers(arguments.engine_args)))
         if len(needs) == 1:
             ((name, gpus, workers),) = needs
             self._cluster.plan_workers(gpus, workers)

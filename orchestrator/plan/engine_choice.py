@@ -37,7 +37,7 @@ class Arguments:
     window: int | None
     add_bos_token: bool | None
     trust_remote_code: bool
-    own: Mapping[str, Any]
+    engine_args: Mapping[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +103,7 @@ def choose_engine(
     has_tokenizer: bool = True,
 ) -> EngineChoice:
     engine = engine_class(name)
-    engine.check(arguments.own)
+    engine.check(arguments.engine_args)
     _check_format(name, arguments, facts, adapter)
     # Resolved here, because on `auto` vLLM lowers a float32 checkpoint's precision and transformers does not.
     dtype = facts.dtype or "float32" if arguments.dtype == "auto" else arguments.dtype
@@ -111,7 +111,7 @@ def choose_engine(
     defaults = {"quantization": facts.quantization, "hf_overrides": {}, **engine.defaults}
     identity = {
         key: value
-        for key, value in arguments.own.items()
+        for key, value in arguments.engine_args.items()
         if key not in engine.neutral and not is_secret(key) and value != defaults.get(key)
     }
     identity |= {"engine": name, "revision": engine.revision, "dtype": dtype}
@@ -122,7 +122,9 @@ def choose_engine(
     identity |= serving.identity if serving else {}
     if facts.add_bos_token is not None:
         identity["add_bos_token"] = facts.add_bos_token
-    lost_rope = name == "vllm" and changes_rope(arguments.own.get("hf_overrides", {})) and not facts.rope_survived
+    lost_rope = (
+        name == "vllm" and changes_rope(arguments.engine_args.get("hf_overrides", {})) and not facts.rope_survived
+    )
     cases = {corrections.ROPE_OVERRIDES: lost_rope, corrections.TEKKEN: facts.misread_tekken}
     if corrected := [case for case, applies in cases.items() if applies]:
         identity["corrections"] = corrected
@@ -138,13 +140,13 @@ def choose_engine(
         trust_remote_code=arguments.trust_remote_code,
         end_tokens=tuple(facts.end_tokens),
         vocabulary=facts.vocabulary,
-        arguments=arguments.own,
+        arguments=arguments.engine_args,
         adapter_rank=adapter.rank if adapter else None,
         adapter_layers=adapter.layers if adapter else (),
         has_tokenizer=has_tokenizer,
         served=serving.served if serving else None,
     )
-    return EngineChoice(name, digest(identity), identity, settings, engine.gpus(arguments.own))
+    return EngineChoice(name, digest(identity), identity, settings, engine.gpus(arguments.engine_args))
 
 
 def _check_format(name: str, arguments: Arguments, facts: Facts, adapter: Adapter | None) -> None:
@@ -156,7 +158,7 @@ def _check_format(name: str, arguments: Arguments, facts: Facts, adapter: Adapte
         return
     if adapter and not adapter.is_plain:
         raise InputError("its adapter does more than plain LoRA, which is all that vLLM applies.", "Use --engine hf.")
-    if BITSANDBYTES in (facts.quantization, arguments.own.get("quantization")):
+    if BITSANDBYTES in (facts.quantization, arguments.engine_args.get("quantization")):
         plugins = entry_points(group="vllm.general_plugins")
         if not any(mark in plugin.value for plugin in plugins for mark in (BITSANDBYTES, "bnb")):
             raise InputError(

@@ -45,7 +45,7 @@ class Inspector:
             raise distributed.needs_converting(checkpoint.path, checkpoint.shards)
         check_kind(checkpoint)
         is_served = checkpoint.spec.engine == "server"
-        serving = self._servers.find(checkpoint, arguments.own) if is_served else None
+        serving = self._servers.find(checkpoint, arguments.engine_args) if is_served else None
         layout = find_layout(checkpoint, self._memory, trust_remote_code=arguments.trust_remote_code)
         # Weights on the hub are checked when they have been downloaded.
         local = [Path(file.path) for file in layout.weights.values() if not file.repo and checkpoint.kind == "folder"]
@@ -94,13 +94,13 @@ def _take_header(job: Job, header: Header) -> None:
         )
     if not job.layout.tokenizer:
         policy, first = None if policy == header.adds_bos else policy, next(iter(job.layout.weights.values()))
-        remote = GgufTokenizer(Path(first.path), header.template, str(job.arguments.own.get("binary", BINARY)))
+        remote = GgufTokenizer(Path(first.path), header.template, str(job.arguments.engine_args.get("binary", BINARY)))
         job.tokenizer = TokenizerSource({}, header.tokenizer, False, policy, remote)
     job.facts = dataclasses.replace(
         facts,
         dtype=header.dtype,
         window=header.window,
-        largest_window=None if job.arguments.own.get("flags") else header.window,
+        largest_window=None if job.arguments.engine_args.get("flags") else header.window,
         depends_on_window=header.depends_on_window,
         vocabulary=header.vocabulary,
         add_bos_token=policy,

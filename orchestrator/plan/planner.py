@@ -66,7 +66,7 @@ class Planner:
                         self._notice("thinking is turned off for the tasks that score choices, or begin the answer.")
             job.items = list(items.values())
         if jobs := self._choose_engines([job for job in turns if job.items], problems):
-            counts = [engine_class(job.engine.name).workers(job.arguments.own) or 0 for job in jobs]
+            counts = [engine_class(job.engine.name).workers(job.arguments.engine_args) or 0 for job in jobs]
             self._cluster.plan_workers(self._gpus_each(jobs), max(counts) if all(counts) else None)
         self._warn(jobs)
         # Models take turns, but only with those that can share a live engine.
@@ -120,8 +120,8 @@ class Planner:
         for entry in self._selection.entries:
             engine = engine_class(jobs[0].engine.name if entry.spec.engine == "auto" else entry.spec.engine)
             with contextlib.suppress(InputError):
-                engine.check(entry.arguments.own)
-                needs.append(engine.gpus(entry.arguments.own))
+                engine.check(entry.arguments.engine_args)
+                needs.append(engine.gpus(entry.arguments.engine_args))
         return max(needs)
 
 

@@ -57,7 +57,7 @@ class Preparer:
     ) -> tuple[Facts, TokenizerSource]:
         small = {name: digests[name].sha256 for name in layout.small}
         tokenizer = digest([{name: small[name] for name in layout.tokenizer}, arguments.trust_remote_code])
-        overrides = arguments.own.get("hf_overrides", {})
+        overrides = arguments.engine_args.get("hf_overrides", {})
         key = digest(
             [
                 "facts",

@@ -171,7 +171,7 @@ def _store(database: Database, run: int, trial: Trial, timing: Timing, hardware:
     prompt = load.prompt if isinstance(load.prompt, int) else f"text {digest(load.prompt)[:6]}"
     options: dict[str, Any] = {"speed": {"prompt": prompt, "answer": load.answer, "hardware": hardware}}
     # These change no score, and so are not in the engine key. But they do change the speed.
-    neutral = {name: own for name, own in job.arguments.own.items() if name not in job.engine.identity}
+    neutral = {name: own for name, own in job.arguments.engine_args.items() if name not in job.engine.identity}
     options["speed"] |= {"settings": redact(neutral)} if neutral and not job.serving else {}
     options["speed"] |= {"temperature": 1} if job.limits.always_samples else {}
     key = digest(["speed", REVISION, options])

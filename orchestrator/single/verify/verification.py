@@ -80,7 +80,7 @@ class Verification:
         if job.checkpoint.kind != "folder" or job.serving:
             raise InputError("verify compares an engine with transformers.", "Name a folder that hf or vllm can load.")
         self._trial, self._announce = trial, announce
-        self._on_gpus = bool(devices.gpu_names()) and job.arguments.own.get("device") != "cpu"
+        self._on_gpus = bool(devices.gpu_names()) and job.arguments.engine_args.get("device") != "cpu"
         trial.choose_engine((_GPU_WINDOW if self._on_gpus else _CPU_WINDOW) - 1)
         self._settings = settings = job.engine.settings
         is_quantised = bool(job.facts.quantization or job.engine.identity.keys() & {"quantization", "kv_cache_dtype"})
