@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lm_eval.__main__ import cli_evaluate
 
-from evalsweep.tasks.data import redirect
+from evalsweep.tasks.harness.data import redirect
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:

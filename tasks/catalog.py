@@ -8,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from evalsweep.tasks import questions, tables
 from evalsweep.tasks.definitions import Config, Group, Reader, Task, define, leaves
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.index import Entry, harness_folder, harness_index, scan, yaml_files
+from evalsweep.tasks.harness.index import Entry, harness_folder, harness_index, scan, yaml_files
 from evalsweep.tasks.options import resolve_sampling
+from evalsweep.tasks.questions import documents, tables
 
 HARNESS = "lm-eval|"
 """Before a name, this picks lm-eval's task where we have one of the same name."""
@@ -96,7 +96,7 @@ class Catalog:
         if not path.is_file():
             raise InputError(f"the file {path} does not exist.", "Check the path.")
         file: dict[str, Any] = {"path": str(path), "columns": {}, "answers": None, "encoding": None, **reading}
-        found = questions.read(**file)
+        found = documents.read(**file)
         self.notices += found.notices
         config = self._reader.read(_BUILTIN / ("_chosen.yaml" if found.has_choices else "_written.yaml"))
         # Under the name of a benchmark, its scores would be taken for that one's.
@@ -168,7 +168,7 @@ def _without_alias(config: Config) -> Config:
     return {key: value for key, value in config.items() if key not in ("task_alias", "group_alias")}
 
 
-def is_users_own(task: Task) -> bool:
+def is_user_defined(task: Task) -> bool:
     return not task.folder.resolve().is_relative_to(harness_folder().resolve()) and task.folder != _BUILTIN
 
 

@@ -19,7 +19,7 @@ _NO_SWITCH = "its chat template has no switch to turn reasoning off."
 
 
 @dataclass(frozen=True, slots=True)
-class Reader:
+class ModelInterface:
     """What a task's prompts depend on of a checkpoint."""
 
     tokenizer: Any
@@ -28,7 +28,7 @@ class Reader:
 
 
 class Prompting:
-    def __init__(self, task: Task, output_type: str, options: Options, reader: Reader) -> None:
+    def __init__(self, task: Task, output_type: str, options: Options, reader: ModelInterface) -> None:
         self._options = options
         template = str(reader.tokenizer.chat_template or "")
         usual = bool(options.think or (template and task.setting("prefers_chat")))

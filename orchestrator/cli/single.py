@@ -156,7 +156,7 @@ def speed(
 
 
 def _prompt(text: str | None, file: Path | None) -> str | None:
-    from evalsweep.tasks.saved import read_text
+    from evalsweep.tasks.text_files import read_text
 
     if text is not None and file:
         raise InputError("there are two prompts.", "Give either --prompt or --prompt-file.")

@@ -18,8 +18,8 @@ from evalsweep.orchestrator.store.responses import Scope
 from evalsweep.orchestrator.text import label
 from evalsweep.tasks.errors import InputError, summarise
 from evalsweep.tasks.keys import digest
-from evalsweep.tasks.saved import read_text
 from evalsweep.tasks.scores import plain
+from evalsweep.tasks.text_files import read_text
 from evalsweep.workers import devices
 
 _MOST_BYTES = 256 << 20

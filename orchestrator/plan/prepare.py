@@ -15,10 +15,10 @@ from evalsweep.orchestrator.store import shards
 from evalsweep.orchestrator.task_process import forked
 from evalsweep.tasks.definitions import Group, Task
 from evalsweep.tasks.errors import InputError, Unsuited
+from evalsweep.tasks.harness.lengths import takes_lengths
 from evalsweep.tasks.keys import canonical, digest
-from evalsweep.tasks.lengths import takes_lengths
 from evalsweep.tasks.options import Options
-from evalsweep.tasks.prompting import Reader
+from evalsweep.tasks.prompting import ModelInterface
 from evalsweep.tasks.samples import Sample
 from evalsweep.workers.encoding import Encoder, fit
 
@@ -82,7 +82,7 @@ class Prepare:
 
     def run(self) -> Preparation:
         # Imported and loaded before the fork, so that the next task finds them ready.
-        from evalsweep.tasks import needles, render  # noqa: F401
+        from evalsweep.tasks.harness import needles, render  # noqa: F401
 
         needles.import_for(self.task)
         try:
@@ -92,12 +92,12 @@ class Prepare:
         return forked(lambda scratch: self._prepare(encoder, scratch))
 
     def _prepare(self, encoder: Encoder, scratch: Path) -> Preparation:
-        from evalsweep.tasks.render import render
+        from evalsweep.tasks.harness.render import render
 
         try:
             if takes_lengths(self.task):
                 self.limits.check_counts()
-            reader = Reader(encoder.tokenizer, encoder.chat, self.window)
+            reader = ModelInterface(encoder.tokenizer, encoder.chat, self.window)
             rendered = render(self.task, self.options, reader, self.data_dir, scratch)
         except Unsuited as refusal:
             return Preparation(None, refusal, [], [])

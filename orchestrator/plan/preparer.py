@@ -19,7 +19,7 @@ from evalsweep.orchestrator.plan.probe import Facts, Probe, TokenizerSource
 from evalsweep.orchestrator.store import parquet, shards
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.task_process import Call, CallFailed, TaskProcess
-from evalsweep.tasks.catalog import is_users_own
+from evalsweep.tasks.catalog import is_user_defined
 from evalsweep.tasks.definitions import Task
 from evalsweep.tasks.errors import InputError, Unsuited
 from evalsweep.tasks.keys import digest
@@ -118,7 +118,7 @@ class Preparer:
             [tokenizer.key, tokenizer.add_bos_token, call.window, repr(call.limits)],
         ]
         # Such code can read its data in ways that cannot be watched.
-        opaque = is_users_own(task) and task.config.keys() & {"custom_dataset", "class"}
+        opaque = is_user_defined(task) and task.config.keys() & {"custom_dataset", "class"}
         known = None if self._force or opaque else self._memory.recall(key)
         if known and self._still_valid(known):
             return Prepared(**known["prepared"])

@@ -25,7 +25,7 @@ from evalsweep.orchestrator.sweep.spec import (
 from evalsweep.tasks.catalog import Catalog, check_supported
 from evalsweep.tasks.definitions import Group, Task, leaves
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.lengths import at_lengths, takes_lengths
+from evalsweep.tasks.harness.lengths import at_lengths, takes_lengths
 
 
 class Candidate(NamedTuple):

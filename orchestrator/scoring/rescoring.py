@@ -19,10 +19,10 @@ from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.records import Record
 from evalsweep.orchestrator.task_process import CallFailed, TaskProcess
 from evalsweep.orchestrator.text import label
-from evalsweep.tasks.catalog import is_users_own
+from evalsweep.tasks.catalog import is_user_defined
 from evalsweep.tasks.definitions import Group, Task
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.lengths import at_lengths
+from evalsweep.tasks.harness.lengths import at_lengths
 from evalsweep.tasks.samples import thaw
 
 _ASKS_OTHERWISE = "its prompts or generation settings have changed since."
@@ -141,7 +141,7 @@ class RescoreTask:
         return within(self.timeout, self.task.name, self._rescore)
 
     def _rescore(self) -> tuple[str, Record | None]:
-        from evalsweep.tasks.scoring import score_task
+        from evalsweep.tasks.harness.scoring import score_task
 
         old, options = self.old, self.old.result["options"]
         samples = [sample for shard in old.task["shards"] for sample, _ in shards.read_samples(self.store, shard)]
@@ -159,10 +159,10 @@ class RescoreTask:
 
     def _code(self, doc: Any, prompt: str) -> str:
         """The hash of the definition, with what a user's task imports, as preparing it would find."""
-        from evalsweep.tasks.data import redirect, side_files
-        from evalsweep.tasks.scoring import build_on
+        from evalsweep.tasks.harness.data import redirect, side_files
+        from evalsweep.tasks.harness.scoring import build_on
 
-        if not is_users_own(self.task):
+        if not is_user_defined(self.task):
             return self.task.digest()
         with tempfile.TemporaryDirectory(prefix="evalsweep-") as scratch, contextlib.ExitStack() as later:
             later.callback(setattr, tempfile, "tempdir", tempfile.tempdir)

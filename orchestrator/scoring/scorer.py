@@ -43,7 +43,7 @@ class WarmScorer:
     """Imports lm-eval while the first engine loads, not when its first task is waiting to be scored."""
 
     def run(self) -> None:
-        import evalsweep.tasks.scoring  # noqa: F401
+        import evalsweep.tasks.harness.scoring  # noqa: F401
 
 
 def within(timeout: float, task: str, score: Callable[[], T]) -> T:
@@ -75,7 +75,7 @@ class ScoreTask:
         return within(self.timeout, self.prepared.task_hash, self._score)
 
     def _score(self) -> Record:
-        from evalsweep.tasks.scoring import score_task
+        from evalsweep.tasks.harness.scoring import score_task
 
         prepared = self.prepared
         edited = any(digest_file(File(path)).sha256 != known for path, known in prepared.side_files.items())
@@ -103,7 +103,7 @@ class ScoreGroup:
         return within(self.timeout, self.group.digest(), self._score)
 
     def _score(self) -> Scored:
-        from evalsweep.tasks.scoring import score_group
+        from evalsweep.tasks.harness.scoring import score_group
 
         members: Sequence[Scored] = list(self.members.values())
         scores = score_group(self.group, {name: member.scores for name, member in self.members.items()})

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.saved import check_shape, read_text, too_deep
+from evalsweep.tasks.text_files import check_shape, read_text, too_deep
 
 _MOST_BYTES, _MOST_VALUES = 1 << 20, 1_000_000
 

@@ -7,12 +7,12 @@ import pytest
 from evalsweep.orchestrator.task_process import forked
 from evalsweep.tasks.catalog import Catalog
 from evalsweep.tasks.errors import InputError, Unsuited
-from evalsweep.tasks.lengths import at_lengths
+from evalsweep.tasks.harness.lengths import at_lengths
+from evalsweep.tasks.harness.render import render
+from evalsweep.tasks.harness.scoring import score_task
 from evalsweep.tasks.options import Options
-from evalsweep.tasks.prompting import Reader
-from evalsweep.tasks.render import render
+from evalsweep.tasks.prompting import ModelInterface
 from evalsweep.tasks.requests import Response
-from evalsweep.tasks.scoring import score_task
 from evalsweep.workers.encoding import Encoder
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.engines.base import Settings
@@ -88,7 +88,7 @@ class Asked:
 
     def __init__(self, name, tokenizer, mirror, *, include=(), length=None, window=32768, **options):
         (self.task,) = at_lengths(*Catalog(include).resolve(str(name)), [length])
-        reader = Reader(tokenizer, Encoder(tokenizer).chat, window)
+        reader = ModelInterface(tokenizer, Encoder(tokenizer).chat, window)
 
         def work(scratch):
             try:

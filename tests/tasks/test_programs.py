@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from evalsweep.tasks.programs import passes
+from evalsweep.tasks.harness.programs import passes
 from support import tiny
 from support.direct import Asked
 

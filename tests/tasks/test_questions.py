@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from evalsweep.orchestrator import Sweep
-from evalsweep.tasks import questions, tables
 from evalsweep.tasks.catalog import Catalog
 from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.questions import documents, tables
 from support import tiny
 from support.direct import Asked
 
@@ -23,7 +23,7 @@ TABBED = "".join(f"{question}\t{answer}\n" for question, answer in [("Prompt", "
 def read(tmp_path):
     def read(name, content, answers=None, encoding=None, **columns):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return questions.read(str(tmp_path / name), columns, answers, encoding).docs
+        return documents.read(str(tmp_path / name), columns, answers, encoding).docs
 
     return read
 

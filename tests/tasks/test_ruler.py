@@ -9,7 +9,7 @@ import pytest
 
 from evalsweep.tasks.catalog import Catalog
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.needles import Keys
+from evalsweep.tasks.harness.needles import Keys
 from evalsweep.workers.encoding import load_tokenizer
 from support import tiny
 from support.direct import Asked

@@ -14,7 +14,7 @@ from evalsweep.orchestrator.scoring.scorer import Scored, ScoreGroup
 from evalsweep.tasks.catalog import HARNESS, Catalog
 from evalsweep.tasks.definitions import Function, Group, walk
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.index import harness_index
+from evalsweep.tasks.harness.index import harness_index
 from evalsweep.tasks.options import resolve_sampling
 from evalsweep.tasks.requests import Request, Response, Sampling
 from evalsweep.tasks.samples import Sample, freeze, thaw
@@ -26,7 +26,7 @@ def test_groups_and_tags_expand_as_in_lm_eval(monkeypatch):
     from lm_eval.api.group import Group as TheirGroup
     from lm_eval.tasks import TaskManager, _factory, _yaml_loader
 
-    from evalsweep.tasks.index import harness_folder
+    from evalsweep.tasks.harness.index import harness_folder
 
     def unloaded(config):
         return SimpleNamespace(task_name=config["task"], config=config)
@@ -118,7 +118,7 @@ def test_sampling_that_makes_no_sense_is_refused(user):
 
 
 def test_task_class_is_scored_without_its_dataset(tmp_path):
-    from evalsweep.tasks.scoring import score_task
+    from evalsweep.tasks.harness.scoring import score_task
 
     (tmp_path / "own.py").write_text(
         "from lm_eval.api.task import ConfigurableTask\n"
@@ -155,7 +155,7 @@ def test_vectorised_bootstrap_agrees_with_resampling_lm_evals_aggregation(name):
     import numpy as np
     from lm_eval.api import metrics
 
-    from evalsweep.tasks import stderr
+    from evalsweep.tasks.harness import stderr
 
     rng, aggregate = random.Random(0), getattr(metrics, name)
     if aggregate in stderr._OF_VALUES:

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from evalsweep.tasks.data import Sources
 from evalsweep.tasks.errors import InputError, Unsuited, summarise
+from evalsweep.tasks.harness.data import Sources
 from evalsweep.tasks.keys import digest
-from evalsweep.tasks.prompting import Reader
+from evalsweep.tasks.prompting import ModelInterface
 
 SAMPLES = 500
 _SHORTEST = 256
@@ -25,7 +25,9 @@ _MOST_SKIPPED = 0.1
 class Builder:
     """Call this in a process of its own."""
 
-    def __init__(self, length: int, limit: float | None, reader: Reader, data_dir: Path | None, sources: Sources):
+    def __init__(
+        self, length: int, limit: float | None, reader: ModelInterface, data_dir: Path | None, sources: Sources
+    ):
         self._length = length
         self._reader = reader
         self._data_dir = data_dir

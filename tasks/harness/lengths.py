@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from evalsweep.tasks.definitions import Function, Group, Task, leaves
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.index import harness_folder
+from evalsweep.tasks.harness.index import harness_folder
 
 _DEFAULT = (4096,)
 

@@ -12,14 +12,15 @@ from typing import Any
 
 import datasets
 
-from evalsweep.tasks import harness, questions, ruler
-from evalsweep.tasks.catalog import is_users_own
-from evalsweep.tasks.data import Sources, redirect, side_files
+from evalsweep.tasks.catalog import is_user_defined
 from evalsweep.tasks.definitions import Task
 from evalsweep.tasks.errors import HUB_CODE_REMEDY, InputError, Unsuited, needs_hub_code, summarise
-from evalsweep.tasks.lengths import length_of
+from evalsweep.tasks.harness import building, ruler
+from evalsweep.tasks.harness.data import Sources, redirect, side_files
+from evalsweep.tasks.harness.lengths import length_of
 from evalsweep.tasks.options import DEFAULT_SEEDS, Options, resolve_sampling
-from evalsweep.tasks.prompting import Prompting, Reader
+from evalsweep.tasks.prompting import ModelInterface, Prompting
+from evalsweep.tasks.questions import documents
 from evalsweep.tasks.requests import Request
 from evalsweep.tasks.samples import Sample, freeze
 
@@ -36,13 +37,13 @@ class Rendered:
     sources: Sources
 
 
-def render(task: Task, options: Options, reader: Reader, data_dir: Path | None, scratch: Path) -> Rendered:
+def render(task: Task, options: Options, reader: ModelInterface, data_dir: Path | None, scratch: Path) -> Rendered:
     """Call this in a process of its own: task modules keep random generators and register filters on import."""
-    sources = redirect(data_dir, scratch, watch_files=is_users_own(task))
+    sources = redirect(data_dir, scratch, watch_files=is_user_defined(task))
     before = set(sys.modules)
     try:
         rendered = _render(task, options, reader, data_dir, sources)
-        if is_users_own(task):
+        if is_user_defined(task):
             sources.side_files = side_files(sources, task.folder, sys.modules.keys() - before)
         return rendered
     except Unsuited:
@@ -67,7 +68,7 @@ def render(task: Task, options: Options, reader: Reader, data_dir: Path | None, 
         ) from error
 
 
-def _render(task: Task, options: Options, reader: Reader, data_dir: Path | None, sources: Sources) -> Rendered:
+def _render(task: Task, options: Options, reader: ModelInterface, data_dir: Path | None, sources: Sources) -> Rendered:
     length = length_of(task)
     maker = ruler.Builder(length, options.limit, reader, data_dir, sources) if length else None
     built = _build(task, options, maker, sources)
@@ -118,11 +119,11 @@ def _build(task: Task, options: Options, maker: ruler.Builder | None, sources: S
         else:
             file = self.config.dataset_kwargs["data_files"]
             sources.patterns.add(glob.escape(file["path"]))
-            self.dataset = {"test": datasets.Dataset.from_list(questions.read(**file).docs)}
+            self.dataset = {"test": datasets.Dataset.from_list(documents.read(**file).docs)}
 
     own_data = {"download": download} if maker or task.setting("questions") else {}
-    harness.seed_like_harness(options.prompt_seeds)
-    built = harness.build(task, lambda base: {"fewshot_docs": _fewshot_docs(base, options, sources), **own_data})
+    building.seed_like_harness(options.prompt_seeds)
+    built = building.build(task, lambda base: {"fewshot_docs": _fewshot_docs(base, options, sources), **own_data})
     if any(name.endswith("ifeval.instructions_util") for name in sys.modules):
         # IFEval would miss it only at scoring, after the GPUs' work.
         sys.modules["nltk"].data.find("tokenizers/punkt_tab")

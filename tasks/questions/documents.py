@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evalsweep.tasks.columns import Columns, find_columns, fit, key
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.tables import Row, read_rows
+from evalsweep.tasks.questions.columns import Columns, find_columns, fit, key
+from evalsweep.tasks.questions.tables import Row, read_rows
 
 _LETTERS = string.ascii_uppercase
 

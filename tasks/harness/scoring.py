@@ -9,14 +9,14 @@ from lm_eval.api import group as groups
 from lm_eval.api import metrics
 from lm_eval.api.instance import Instance
 
-from evalsweep.tasks import harness
 from evalsweep.tasks.definitions import Group, Task
-from evalsweep.tasks.lengths import length_of
+from evalsweep.tasks.harness import building
+from evalsweep.tasks.harness.lengths import length_of
+from evalsweep.tasks.harness.stderr import standard_error
 from evalsweep.tasks.repeats import majority, pass_at, sizes
 from evalsweep.tasks.requests import Request, Response
 from evalsweep.tasks.samples import Sample, thaw
 from evalsweep.tasks.scores import Score, number, plain
-from evalsweep.tasks.stderr import standard_error
 
 Marks = dict[str, dict[str, Any]]
 """For each filter, one sample's `metrics` and its `filtered` responses."""
@@ -57,8 +57,8 @@ def build_on(task: Task, docs: Sequence[Any]) -> Any:
     def download(self: Any, *_: object, **__: object) -> None:
         self.dataset = defaultdict(lambda: own)
 
-    harness.seed_like_harness()
-    return harness.build(task, lambda _: {"download": download, "fewshot_docs": lambda _: None, "eval_docs": own})
+    building.seed_like_harness()
+    return building.build(task, lambda _: {"download": download, "fewshot_docs": lambda _: None, "eval_docs": own})
 
 
 def _mark(task: Task, built: Any, docs: Sequence[Any], instances: Sequence[Sequence[Any]]) -> list[Marks]:
@@ -79,7 +79,7 @@ def _equality(task: Task, built: Any) -> Callable[[Any, Any], bool] | None:
     """Which answers vote together. None for a task that extracts no answer to vote on."""
     if not task.config.get("filter_list") or task.config.get("unsafe_code"):
         return None
-    if own := harness.import_functions(task.setting("same_answer")):
+    if own := building.import_functions(task.setting("same_answer")):
         return lambda one, other: bool(own(one, other))
     # To gsm8k's metric, "$18" and "18." are one answer.
     settings = getattr(built, "_metric_fn_kwargs", {}).get("exact_match") or {}
@@ -187,7 +187,7 @@ def score_group(group: Group, members: Mapping[str, Sequence[Score]]) -> list[Sc
         for score in scores:
             found[name][f"{score.metric},{score.filter}"] = float("nan") if score.value is None else score.value
             found[name][f"{score.metric}_stderr,{score.filter}"] = "N/A" if score.stderr is None else score.stderr
-    config = {"group": group.name, "aggregate_metric_list": harness.import_functions(group.aggregation)}
+    config = {"group": group.name, "aggregate_metric_list": building.import_functions(group.aggregation)}
     built = groups.Group.from_config(config)
     built.get_all_tasks = lambda: [SimpleNamespace(task_name=name) for name in members]
     totals = built.aggregate(found)

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from evalsweep.tasks.definitions import Task
-from evalsweep.tasks.lengths import takes_lengths
+from evalsweep.tasks.harness.lengths import takes_lengths
 
 
 class Keys:

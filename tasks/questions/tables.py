@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalsweep.tasks.errors import InputError, summarise
-from evalsweep.tasks.saved import check_shape, check_size, read_text, too_deep
+from evalsweep.tasks.text_files import check_shape, check_size, read_text, too_deep
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet")
 MOST_BYTES, MOST_ROWS = 256 << 20, 1_000_000

@@ -10,8 +10,8 @@ import numpy as np
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import _import_func_in_yml
 
-from evalsweep.tasks import needles, programs
 from evalsweep.tasks.definitions import Function, Task, walk
+from evalsweep.tasks.harness import needles, programs
 from evalsweep.tasks.options import DEFAULT_SEEDS, Seeds
 
 
