@@ -29,13 +29,14 @@ from evalsweep.orchestrator.signals import Interrupted, Signals
 from evalsweep.orchestrator.store import new_log, queries, results, runs, sightings, store_folder
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
-from evalsweep.orchestrator.sweep.spec import Sweep, redact
+from evalsweep.orchestrator.sweep.spec import Sweep
 from evalsweep.orchestrator.task_process import TaskProcess
 from evalsweep.orchestrator.trackers.publisher import Publisher
 from evalsweep.orchestrator.watch import staging
 from evalsweep.orchestrator.watch.converting import Converter
 from evalsweep.orchestrator.watch.intake import Intake
 from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.redaction import redact
 from evalsweep.workers import devices
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.messages import Deadlines, Notice

@@ -1,11 +1,12 @@
-"""The error that a user can put right."""
+"""Defines the error that a user can put right."""
 
-import re
 from typing import Self
+
+from evalsweep.tasks.redaction import redact
 
 
 class InputError(Exception):
-    """Something that the user can put right, such as a misspelt task or a checkpoint that lacks a file.
+    """Reports something that the user can put right, such as a misspelt task or a checkpoint that lacks a file.
 
     Its text is the `cause`, and on the next line the `remedy`.
     """
@@ -27,14 +28,9 @@ class Unsuited(InputError):
     """A task cannot be put to this checkpoint. It might be to another, so the rest of the sweep goes on."""
 
 
-def without_password(text: str) -> str:
-    """With the credentials taken out of each URL in it."""
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
-
-
 def summarise(error: BaseException) -> str:
-    """One line about an exception from a dependency or from a user's code."""
-    text = without_password(" ".join(str(error).split()))
+    """Returns one line about an exception from a dependency or from a user's code."""
+    text = redact(" ".join(str(error).split()))
     if len(text) > 300:
         text = text[:297] + "..."
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
@@ -44,5 +40,5 @@ HUB_CODE_REMEDY = "To download and run its metric through `evaluate`, pass --tru
 
 
 def needs_hub_code(message: str) -> bool:
-    """Whether this is how `evaluate` fails when it may not download a metric."""
+    """Tells whether this is how `evaluate` fails when it may not download a metric."""
     return "Couldn't find a module script" in message

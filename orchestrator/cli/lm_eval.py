@@ -31,8 +31,8 @@ def lm_eval(
     from evalsweep.orchestrator.store.database import Database
     from evalsweep.orchestrator.store.filter import Filter
     from evalsweep.orchestrator.sweep import lm_eval_line
-    from evalsweep.orchestrator.sweep.spec import redact
     from evalsweep.tasks.definitions import with_members
+    from evalsweep.tasks.redaction import redact
 
     flags = lm_eval_line.parse(context.args)
     sweep = lm_eval_line.as_sweep(flags, data_dir=data_dir, ray=ray)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from evalsweep.orchestrator.sweep.spec import is_secret, redact
 from evalsweep.tasks.keys import digest
+from evalsweep.tasks.redaction import is_secret, redact
 from evalsweep.tasks.scores import Score, number
 
 _NEUTRAL = re.compile(

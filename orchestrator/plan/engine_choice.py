@@ -10,9 +10,10 @@ from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
 from evalsweep.orchestrator.plan import corrections
 from evalsweep.orchestrator.plan.probe import Facts
 from evalsweep.orchestrator.plan.serving import Serving
-from evalsweep.orchestrator.sweep.spec import CheckpointSpec, is_secret
+from evalsweep.orchestrator.sweep.spec import CheckpointSpec
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.keys import digest
+from evalsweep.tasks.redaction import is_secret
 from evalsweep.workers.checkpoint.config import changes_rope
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.engines.base import Settings

@@ -16,9 +16,9 @@ from evalsweep.orchestrator.single.process import Trial
 from evalsweep.orchestrator.store import new_log, records, results, runs
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.records import Record
-from evalsweep.orchestrator.sweep.spec import redact
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.keys import digest
+from evalsweep.tasks.redaction import redact
 from evalsweep.tasks.requests import Request, Sampling
 from evalsweep.tasks.scores import Score
 from evalsweep.workers import devices

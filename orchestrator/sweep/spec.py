@@ -13,15 +13,11 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from evalsweep.orchestrator import ranges
 from evalsweep.orchestrator.sweep.sweep_file import read_sweep_file
 from evalsweep.orchestrator.sweep.trackers import Target
-from evalsweep.tasks.errors import InputError, without_password
+from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.options import ROLES, Options, check_gen
+from evalsweep.tasks.redaction import redact
 
 _MERGED = ("gen", "engine_args", "columns")
-_SECRET = re.compile(r"^((hf|auth|use_auth|access|api)_)?token$|api[-_]?key|secret|password|^headers?$", re.IGNORECASE)
-
-
-def is_secret(name: str) -> bool:
-    return bool(_SECRET.search(name))
 
 
 def _unquoted(value: Any) -> Any:
@@ -287,14 +283,6 @@ def _layered(kind: type[BaseModel], below: BaseModel, above: BaseModel) -> dict[
     return settings
 
 
-def redact(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: "(secret)" if is_secret(str(key)) else redact(item) for key, item in value.items()}
-    if isinstance(value, str):
-        return without_password(value)
-    return [redact(item) for item in value] if isinstance(value, list) else value
-
-
 def _explain(error: ValidationError) -> InputError:
     # A misspelt name also makes the right one missing, and is the better thing to point at.
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
@@ -312,4 +300,4 @@ def _explain(error: ValidationError) -> InputError:
     message = fault["msg"].removeprefix("Value error, ")
     if isinstance(fault["input"], Mapping | list) or place.endswith("engine_args"):
         return InputError(f"{place}: {message.rstrip('.')}.")
-    return InputError(f"{place} cannot be {fault['input']!r}.", f"{message[0].upper()}{message[1:]}.")
+    return InputError(f"{place} cannot be {redact(fault['input'])!r}.", f"{message[0].upper()}{message[1:]}.")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from evalsweep.tasks.errors import without_password
+from evalsweep.tasks.redaction import redact
 
 _DEFAULTS = {"tensorboard": "tensorboard", "wandb": "evalsweep", "mlflow": ""}
 
@@ -20,4 +20,4 @@ class Target(NamedTuple):
         return cls(tracker, place or _DEFAULTS[tracker])
 
     def __str__(self) -> str:
-        return without_password(f"{self.tracker}:{self.place}".removesuffix(":"))
+        return redact(f"{self.tracker}:{self.place}".removesuffix(":"))
