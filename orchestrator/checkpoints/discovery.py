@@ -39,8 +39,8 @@ class Checkpoint:
     origin: str
     """The folder or repository that gives the model its name."""
     spec: CheckpointSpec
-    shards: distributed.Format | None = None
-    """What it must be converted from."""
+    distributed_format: distributed.Format | None = None
+    """A distributed checkpoint has this, and must be converted before it can be loaded."""
     copy: str | None = None
     """A staged or converted copy, to be read in its place."""
     is_staged: bool = False
@@ -154,9 +154,9 @@ def _on_disk(spec: CheckpointSpec) -> list[Checkpoint]:
     found = [
         _named_file(own, spec)
         if single_files.is_single(own.name) and not own.is_dir()
-        else dataclasses.replace(_named(own, root, spec), shards=shards)
+        else dataclasses.replace(_named(own, root, spec), distributed_format=saved_as)
         for root in roots
-        for own, shards in _within(root, spec)
+        for own, saved_as in _within(root, spec)
     ]
     found = list({own.path: own for own in found}.values())  # The parts of a split file are one checkpoint.
     if not found:
@@ -189,7 +189,7 @@ def _search(folder: Path, depth: int) -> list[tuple[Path, distributed.Format | N
     hidden = (".", "tmp", *(["critic"] if "actor" in names else []))
     shown = (entry for entry in entries if not entry.name.startswith(hidden) and not _DRAFT.search(entry.name))
     children = [Path(entry.path) for entry in shown if depth and entry.is_dir()]
-    # verl saves the adapter apart. The weights or shards beside it are only its base.
+    # verl saves the adapter apart. The weights beside it are only its base.
     if (folder / "lora_adapter" / "adapter_config.json").exists():
         return [(folder / "lora_adapter", None)]
     is_step = _is_step_name(folder.name)
@@ -199,10 +199,10 @@ def _search(folder: Path, depth: int) -> list[tuple[Path, distributed.Format | N
         children = [child for child in children if _is_checkpoint_name(child.name) or child.name == "checkpoints"]
         below = [own for child in children for own in _search(child, depth - 1)]
         return [(folder, None), *(own for own in below if not (own[1] and (is_step or "latest" in names)))]
-    if shards := distributed.recognise(names):
+    if saved_as := distributed.recognise(names):
         exported = folder / "huggingface"
         whole = exported.is_dir() and _is_loadable([path.name for path in exported.glob("*")])
-        return [(exported, None) if whole else (folder, shards)]
+        return [(exported, None) if whole else (folder, saved_as)]
     below = [own for child in children for own in _search(child, depth - 1)]
     if all(own.is_file() for own, _ in below):
         below += [(folder / name, None) for name in names if single_files.is_model(name)]
@@ -278,7 +278,7 @@ def _named_file(path: Path, spec: CheckpointSpec) -> Checkpoint:
 def signature(checkpoint: Checkpoint) -> list[tuple[str, int, int]]:
     """The name, size and mtime of each file that could be part of it. Logs, which never stop growing, are not."""
     root, found = Path(checkpoint.copy or checkpoint.folder), []
-    paths: Iterable[Path] = root.rglob("*") if checkpoint.shards else root.glob("*")
+    paths: Iterable[Path] = root.rglob("*") if checkpoint.distributed_format else root.glob("*")
     if checkpoint.kind in ("gguf", "irpa"):
         paths = single_files.parts(root / Path(checkpoint.path).name).values()
     for path in paths if root.is_absolute() else ():

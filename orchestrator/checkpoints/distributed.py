@@ -1,4 +1,4 @@
-"""Recognises the shard folders of FSDP, DeepSpeed and Megatron, which must be converted before they can be loaded."""
+"""Recognises the distributed checkpoints of FSDP, DeepSpeed and Megatron, which must be converted to be loaded."""
 
 import fnmatch
 from collections.abc import Collection
@@ -39,5 +39,6 @@ def recognise(names: Collection[str]) -> Format | None:
 
 def needs_converting(path: str, found: Format) -> InputError:
     return InputError(
-        f"{path} holds {found.name} shards, which no engine loads.", f"Convert them with --convert '{found.command}'"
+        f"{path} is a distributed checkpoint of {found.name}, which no engine loads.",
+        f"Convert it with --convert '{found.command}'",
     )

@@ -43,7 +43,7 @@ class Layout:
     configs: dict[str, File]
     """The configs, the weights' index, and the model's own code."""
     tokenizer: dict[str, File]
-    has_own_code: bool
+    has_custom_code: bool
     adapter: adapters.Adapter | None = None
     """If there is one, the other files are its base's."""
     borrowed_tokenizer: str | None = None
@@ -64,14 +64,14 @@ class Layout:
 
     @property
     def needs_transformers(self) -> bool:
-        return self.has_own_code or (self.adapter is not None and not self.adapter.is_plain)
+        return self.has_custom_code or (self.adapter is not None and not self.adapter.is_plain)
 
     def relocated(self, moved: Mapping[File, File]) -> "Layout":
         def move(files: Mapping[str, File]) -> dict[str, File]:
             return {name: moved.get(file, file) for name, file in files.items()}
 
         adapter = replace(self.adapter, files=move(self.adapter.files)) if self.adapter else None
-        return Layout(move(self.weights), move(self.configs), move(self.tokenizer), self.has_own_code, adapter)
+        return Layout(move(self.weights), move(self.configs), move(self.tokenizer), self.has_custom_code, adapter)
 
 
 def fingerprint(digests: Mapping[str, Digest]) -> str:
@@ -102,7 +102,7 @@ def find_layout(checkpoint: Checkpoint, memory: Memory, *, trust_remote_code: bo
     elif "config.json" in files:
         configs = _matching(files, CONFIGS)
         weights, index = _weights(files, where, _WEIGHTS)
-        code = _own_code(files, "config.json") if trust_remote_code else {}
+        code = _custom_code(files, "config.json") if trust_remote_code else {}
     else:
         raise InputError(f"{where} is incomplete: config.json is missing.", UNFINISHED)
     for name in configs:
@@ -133,7 +133,7 @@ def _without_folder(checkpoint: Checkpoint, memory: Memory, *, trust_remote_code
 
 def _tokenizer_files(files: Mapping[str, File], *, trust_remote_code: bool) -> dict[str, File]:
     has_code = trust_remote_code and "tokenizer_config.json" in files
-    return _matching(files, TOKENIZER) | (_own_code(files, "tokenizer_config.json") if has_code else {})
+    return _matching(files, TOKENIZER) | (_custom_code(files, "tokenizer_config.json") if has_code else {})
 
 
 def _find_tokenizer(
@@ -203,19 +203,19 @@ def _weights(
         if single in files:
             return {single: files[single]}, {}
         if (index := f"{single}.index.json") in files:
-            shards = read_json(files[index]).get("weight_map")
-            if not isinstance(shards, dict) or not shards:
+            weight_map = read_json(files[index]).get("weight_map")
+            if not isinstance(weight_map, dict) or not weight_map:
                 raise InputError(f"{where}/{index} lists no weights.", UNFINISHED)
-            names = sorted(set(map(str, shards.values())))
+            names = sorted(set(map(str, weight_map.values())))
             if missing := [name for name in names if name not in files]:
                 raise InputError(f"{where} is incomplete: {missing[0]} is missing.", UNFINISHED)
             return {name: files[name] for name in names}, {index: files[index]}
-    has_shards = fnmatch.filter(files, preferred[0].replace(".", "-*."))
-    absent = f"{preferred[0]}.index.json" if has_shards else preferred[0]
+    is_split = fnmatch.filter(files, preferred[0].replace(".", "-*."))
+    absent = f"{preferred[0]}.index.json" if is_split else preferred[0]
     raise InputError(f"{where} is incomplete: {absent} is missing.", UNFINISHED)
 
 
-def _own_code(files: Mapping[str, File], config: str) -> dict[str, File]:
+def _custom_code(files: Mapping[str, File], config: str) -> dict[str, File]:
     """The modules that a config's `auto_map` names, and those that they import."""
     named = read_json(files[config]).get("auto_map") or {}
     groups = named.values() if isinstance(named, dict) else [named]

@@ -52,7 +52,7 @@ def _sweep(
     last: Annotated[int | None, Option(metavar="N", help="Take each model's N newest checkpoints.")] = None,
     steps: Annotated[str | None, Option(metavar="A:B", help="Take the checkpoints from step A to step B.")] = None,
     convert: Annotated[
-        str | None, Option(metavar="CMD", help="Convert a trainer's shards first, by 'CMD {src} {dst}'.")
+        str | None, Option(metavar="CMD", help="Convert a distributed checkpoint, by 'CMD {src} {dst}'.")
     ] = None,
     watch: Annotated[bool, Option("--watch", help="Go on evaluating checkpoints as they are written.")] = False,
     idle_exit: Annotated[

@@ -41,8 +41,8 @@ class Inspector:
     def inspect(self, candidate: Candidate) -> Job:
         """Raises `InputError` or `InputError`."""
         checkpoint, arguments = candidate.checkpoint, candidate.arguments
-        if checkpoint.shards and not checkpoint.copy:
-            raise distributed.needs_converting(checkpoint.path, checkpoint.shards)
+        if checkpoint.distributed_format and not checkpoint.copy:
+            raise distributed.needs_converting(checkpoint.path, checkpoint.distributed_format)
         check_kind(checkpoint)
         is_served = checkpoint.spec.engine == "server"
         serving = self._servers.find(checkpoint, arguments.engine_args) if is_served else None

@@ -164,7 +164,7 @@ class Probe:
         return Facts(
             model_type=config.model_type,
             dtype=str(dtype).removeprefix("torch.") if dtype else None,
-            window=positions.own_window(settings) or int(stated),
+            window=positions.native_window(settings) or int(stated),
             largest_window=positions.largest_window(settings),
             depends_on_window=positions.depends_on_window(settings),
             vocabulary=vocabulary,

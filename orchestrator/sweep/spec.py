@@ -133,7 +133,7 @@ class _CheckpointOptions(_TaskOptions):
     base: Text | None = None
     """A folder or hub id, used in place of the base that a LoRA adapter names."""
     convert: Annotated[str, AfterValidator(_command)] | None = None
-    """A command that turns a trainer's shards in `{src}` into a Hugging Face checkpoint in `{dst}`."""
+    """A command that turns a distributed checkpoint in `{src}` into a Hugging Face checkpoint in `{dst}`."""
     every: Count | None = None
     """Take the first checkpoint at or after each multiple of this many steps."""
     last: Count | None = None

@@ -1,4 +1,4 @@
-"""Runs the user's command that turns a trainer's shards into a checkpoint, once for each."""
+"""Runs the user's command that turns a distributed checkpoint into a loadable one, once for each."""
 
 import contextlib
 import dataclasses
@@ -33,7 +33,7 @@ class Converter:
         self._process.close()
 
     def wanted(self, checkpoint: Checkpoint) -> bool:
-        return bool(checkpoint.shards and checkpoint.spec.convert and not checkpoint.copy)
+        return bool(checkpoint.distributed_format and checkpoint.spec.convert and not checkpoint.copy)
 
     def recall(self, checkpoint: Checkpoint) -> Checkpoint:
         """With its converted copy, if it needs one and has one."""

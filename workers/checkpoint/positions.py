@@ -33,14 +33,14 @@ def uses_yarn(config: Mapping[str, Any]) -> bool:
     return any(_kind(scaling) == "yarn" for scaling in _scalings(config))
 
 
-def own_window(config: Mapping[str, Any]) -> int | None:
+def native_window(config: Mapping[str, Any]) -> int | None:
     config = _text_config(config)
     return next((int(config[name]) for name in _LENGTHS if config.get(name)), None)
 
 
 def largest_window(config: Mapping[str, Any]) -> int | None:
     """The most that `max_model_len` may be, or None if the config sets no bound."""
-    if (window := own_window(config)) is None:
+    if (window := native_window(config)) is None:
         return None
     stretching = [scaling for scaling in _scalings(config) if _kind(scaling) in ("linear", "dynamic", "yarn")]
     stretched = [(s.get("original_max_position_embeddings") or window) * (s.get("factor") or 1) for s in stretching]

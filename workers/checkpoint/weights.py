@@ -76,7 +76,9 @@ def check_adapter(found: Mapping[str, int] | None, needed: Mapping[str, int] | N
     if found is None or needed is None:
         return
     if empty := [name for name, size in found.items() if not size]:
-        raise InputError(f"its adapter's tensor {empty[0]} is empty.", "Gather the sharded weights before saving them.")
+        raise InputError(
+            f"its adapter's tensor {empty[0]} is empty.", "Gather the weights from all ranks before saving them."
+        )
 
     def layer(name: str) -> str:
         return name.removeprefix("base_model.model.").replace("language_model.", "")

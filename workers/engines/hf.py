@@ -10,7 +10,7 @@ from evalsweep.workers.checkpoint.config import load_config, model_class
 from evalsweep.workers.checkpoint.positions import depends_on_window
 from evalsweep.workers.engines import self_check
 from evalsweep.workers.engines.base import ADAPTER, Settings, Sink, check_arguments
-from evalsweep.workers.engines.tokens import Job, TokenEngine
+from evalsweep.workers.engines.tokens import TokenEngine, TokenSequence
 from evalsweep.workers.errors import explain, is_out_of_memory
 
 _COUNTS = ("max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size")
@@ -103,9 +103,9 @@ class Transformers(TokenEngine):
             self.fall_back("chunked_prefill", reason, notice)
         return not reason
 
-    def submit(self, jobs: list[Job]) -> None:
+    def submit(self, sequences: list[TokenSequence]) -> None:
         assert self._batches
-        self._batches.submit(jobs)
+        self._batches.submit(sequences)
 
     def compute(self) -> None:
         assert self._batches

@@ -15,26 +15,26 @@ def read_logprobs(logits: torch.Tensor, rows: torch.Tensor, targets: torch.Tenso
 class Sampler:
     """Chooses one generation's tokens, applying penalties and cut-offs in vLLM's order."""
 
-    def __init__(self, job: Generation) -> None:
-        self.job = job
+    def __init__(self, sequence: Generation) -> None:
+        self.sequence = sequence
         self._chosen: list[int] = []
-        self._generator = torch.Generator().manual_seed(job.seed)
+        self._generator = torch.Generator().manual_seed(sequence.seed)
 
     def advance(self, logits: torch.Tensor) -> int:
-        """Choose the next token, and pass it to the job."""
+        """Choose the next token, and pass it to the sequence."""
         logits = self._penalise(logits.float())
         best, token = logits.max(0)
         if not best.isfinite():
-            self.job.fail(NOT_A_NUMBER)
+            self.sequence.fail(NOT_A_NUMBER)
             return 0
-        self._chosen.append(self._draw(logits) if self.job.sampling.temperature > 0 else int(token))
-        self.job.push(self._chosen[-1])
+        self._chosen.append(self._draw(logits) if self.sequence.sampling.temperature > 0 else int(token))
+        self.sequence.push(self._chosen[-1])
         return self._chosen[-1]
 
     def _penalise(self, logits: torch.Tensor) -> torch.Tensor:
-        sampling = self.job.sampling
+        sampling = self.sequence.sampling
         if (penalty := sampling.repetition_penalty) != 1:
-            seen = torch.tensor(self.job.tokens + self._chosen, device=logits.device).unique()  # type: ignore[no-untyped-call]
+            seen = torch.tensor(self.sequence.tokens + self._chosen, device=logits.device).unique()  # type: ignore[no-untyped-call]
             logits = logits.index_put(
                 (seen,), torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
             )
@@ -44,7 +44,7 @@ class Sampler:
         return logits
 
     def _draw(self, logits: torch.Tensor) -> int:
-        sampling = self.job.sampling
+        sampling = self.sequence.sampling
         weights, tokens = (logits / sampling.temperature).softmax(0).sort(descending=True, stable=True)
         weights = weights[weights >= sampling.min_p * weights[0]][: sampling.top_k or None]
         if sampling.top_p < 1:

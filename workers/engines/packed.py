@@ -9,7 +9,7 @@ from evalsweep.workers.checkpoint.positions import attends_to_all, depends_on_wi
 from evalsweep.workers.engines.attention import PrefixTree, Rows
 from evalsweep.workers.engines.base import Sink
 from evalsweep.workers.engines.logits import Sampler, read_logprobs
-from evalsweep.workers.engines.tokens import Generation, Job, Scoring
+from evalsweep.workers.engines.tokens import Generation, Scoring, TokenSequence
 from evalsweep.workers.prefixes import shared_length
 
 _LOGITS_AT_ONCE = 1 << 24
@@ -52,9 +52,11 @@ class PackedBatches:
         """How many layers have used our attention. Any other layer that mixes tokens would mix requests."""
         return len(self._tree.layers)
 
-    def submit(self, jobs: list[Job]) -> None:
-        self._scorings += sorted((job for job in jobs if isinstance(job, Scoring)), key=lambda job: job.tokens)
-        self._generations += (job for job in jobs if isinstance(job, Generation))
+    def submit(self, sequences: list[TokenSequence]) -> None:
+        self._scorings += sorted(
+            (sequence for sequence in sequences if isinstance(sequence, Scoring)), key=lambda sequence: sequence.tokens
+        )
+        self._generations += (sequence for sequence in sequences if isinstance(sequence, Generation))
 
     @torch.inference_mode()
     def step(self) -> None:
@@ -96,14 +98,16 @@ class PackedBatches:
                 break
             batch.append(self._scorings.popleft())
             before, room, scored = tokens if new else before, room - new, scored + batch[-1].scored
-        hidden, rows, computed = self._tree.run([job.tokens[:-1] for job in batch])
+        hidden, rows, computed = self._tree.run([sequence.tokens[:-1] for sequence in batch])
         self._sink.count(computed)
-        read = torch.cat([own[-job.scored :] for job, own in zip(batch, rows, strict=True)])
-        logprobs, greedy = self._read(hidden, read, [token for job in batch for token in job.tokens[-job.scored :]])
+        read = torch.cat([own[-sequence.scored :] for sequence, own in zip(batch, rows, strict=True)])
+        logprobs, greedy = self._read(
+            hidden, read, [token for sequence in batch for token in sequence.tokens[-sequence.scored :]]
+        )
         end = 0
-        for job in batch:
-            start, end = end, end + job.scored
-            job.finish(logprobs[start:end], all(greedy[start:end]))
+        for sequence in batch:
+            start, end = end, end + sequence.scored
+            sequence.finish(logprobs[start:end], all(greedy[start:end]))
 
     def _read(self, hidden: torch.Tensor, rows: torch.Tensor, targets: list[int]) -> tuple[list[float], list[bool]]:
         """Logits are computed only for these rows, once for each, and a bounded number at a time."""
@@ -117,13 +121,13 @@ class PackedBatches:
             logprobs[here], greedy[here] = read_logprobs(logits, places[here] - start, wanted[here])
         return logprobs.tolist(), greedy.tolist()
 
-    def _has_room(self, job: Generation) -> bool:
+    def _has_room(self, sequence: Generation) -> bool:
         if not self._writing:
             return True
-        jobs = [job, *(sampler.job for sampler, _ in self._writing)]
+        sequences = [sequence, *(sampler.sequence for sampler, _ in self._writing)]
         token_bytes = sum(tensor[:, 0].nbytes for pair in self._tree.layers.values() for tensor in pair)
-        width = max(len(own.tokens) + own.sampling.max_tokens for own in jobs)
-        return len(jobs) <= self._most_rows and len(jobs) * width * token_bytes <= self._cache_bytes
+        width = max(len(own.tokens) + own.sampling.max_tokens for own in sequences)
+        return len(sequences) <= self._most_rows and len(sequences) * width * token_bytes <= self._cache_bytes
 
     def _add_row(self, prompt: list[int]) -> torch.Tensor:
         hidden, (rows,), computed = self._tree.run([prompt])
@@ -131,9 +135,9 @@ class PackedBatches:
         self._rows.add(self._tree.layers, len(prompt))
         return hidden[rows[-1]]
 
-    def _begin(self, job: Generation) -> None:
-        sampler = Sampler(job)
-        self._writing.append((sampler, sampler.advance(self._head(self._add_row(job.tokens)))))
+    def _begin(self, sequence: Generation) -> None:
+        sampler = Sampler(sequence)
+        self._writing.append((sampler, sampler.advance(self._head(self._add_row(sequence.tokens)))))
         self._drop_finished()
 
     def _write(self) -> None:
@@ -146,7 +150,7 @@ class PackedBatches:
 
     def _drop_finished(self) -> None:
         for row in reversed(range(len(self._writing))):
-            if self._writing[row][0].job.done:
+            if self._writing[row][0].sequence.done:
                 self._rows.remove(row)
                 self._writing[row] = self._writing[-1]
                 self._writing.pop()

@@ -12,7 +12,7 @@ from evalsweep.workers.checkpoint.positions import depends_on_window
 from evalsweep.workers.engines import self_check
 from evalsweep.workers.engines.base import Settings, Sink
 from evalsweep.workers.engines.logits import Sampler, read_logprobs
-from evalsweep.workers.engines.tokens import Generation, Job, Scoring
+from evalsweep.workers.engines.tokens import Generation, Scoring, TokenSequence
 
 _LOGITS_AT_ONCE = 1 << 26
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")
@@ -45,12 +45,12 @@ class PaddedBatches:
         # The checkpoint's own sampling defaults must not apply.
         model.generation_config = GenerationConfig()
 
-    def submit(self, jobs: list[Job]) -> None:
-        for job in sorted(jobs, key=lambda job: -len(job.tokens)):
-            if isinstance(job, Scoring):
-                self._scorings.append(job)
+    def submit(self, sequences: list[TokenSequence]) -> None:
+        for sequence in sorted(sequences, key=lambda sequence: -len(sequence.tokens)):
+            if isinstance(sequence, Scoring):
+                self._scorings.append(sequence)
             else:
-                self._generations.append(job)
+                self._generations.append(sequence)
 
     @torch.inference_mode()
     def step(self) -> None:
@@ -74,7 +74,7 @@ class PaddedBatches:
     def _next_scorings(self) -> list[Scoring]:
         batch = [self._scorings.popleft()]
         while self._scorings and len(batch) < self._rows:
-            if max(len(job.tokens) for job in (*batch, self._scorings[0])) * (len(batch) + 1) > self._tokens:
+            if max(len(sequence.tokens) for sequence in (*batch, self._scorings[0])) * (len(batch) + 1) > self._tokens:
                 break
             batch.append(self._scorings.popleft())
         return batch
@@ -83,9 +83,9 @@ class PaddedBatches:
         batch = [self._generations.popleft()]
         while self._generations and len(batch) < self._rows:
             larger = [*batch, self._generations[0]]
-            width = max(len(job.tokens) for job in larger)
+            width = max(len(sequence.tokens) for sequence in larger)
             # Rows that have finished run on with the rest, and must not leave the window either.
-            if width + max(job.sampling.max_tokens for job in larger) > self._window:
+            if width + max(sequence.sampling.max_tokens for sequence in larger) > self._window:
                 break
             if width * len(larger) > 8 * self._tokens:
                 break
@@ -93,25 +93,25 @@ class PaddedBatches:
         return batch
 
     def _score(self, batch: list[Scoring]) -> None:
-        width = max(len(job.tokens) for job in batch) - 1
+        width = max(len(sequence.tokens) for sequence in batch) - 1
         # Padding on the right needs no mask: a causal model does not look there.
-        rows = [job.tokens[:-1] + [0] * (width + 1 - len(job.tokens)) for job in batch]
+        rows = [sequence.tokens[:-1] + [0] * (width + 1 - len(sequence.tokens)) for sequence in batch]
         places = [
             row * width + place
-            for row, job in enumerate(batch)
-            for place in range(len(job.tokens) - 1 - job.scored, len(job.tokens) - 1)
+            for row, sequence in enumerate(batch)
+            for place in range(len(sequence.tokens) - 1 - sequence.scored, len(sequence.tokens) - 1)
         ]
-        targets = torch.tensor([token for job in batch for token in job.tokens[-job.scored :]])
+        targets = torch.tensor([token for sequence in batch for token in sequence.tokens[-sequence.scored :]])
         read = []
         for logits in self._prefill(torch.tensor(rows, device=self._model.device), torch.tensor(places)):
             read.append(read_logprobs(logits, torch.arange(len(logits)), targets[: len(logits)]))
             targets = targets[len(logits) :]
-        self._sink.count(sum(len(job.tokens) - 1 for job in batch))
+        self._sink.count(sum(len(sequence.tokens) - 1 for sequence in batch))
         logprobs, greedy = (torch.cat(parts).tolist() for parts in zip(*read, strict=True))
         end = 0
-        for job in batch:
-            start, end = end, end + job.scored
-            job.finish(logprobs[start:end], all(greedy[start:end]))
+        for sequence in batch:
+            start, end = end, end + sequence.scored
+            sequence.finish(logprobs[start:end], all(greedy[start:end]))
 
     def _prefill(self, tokens: torch.Tensor, places: torch.Tensor) -> Iterator[torch.Tensor]:
         if not self._chunks or tokens.shape[1] <= self._tokens:
@@ -153,27 +153,29 @@ class PaddedBatches:
 
     def _generate(self, batch: list[Generation]) -> None:
         device = self._model.device
-        samplers = [Sampler(job) for job in batch]
+        samplers = [Sampler(sequence) for sequence in batch]
 
         def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            self._sink.count(sum(1 if job.generated else len(job.tokens) for job in batch if not job.done))
+            self._sink.count(
+                sum(1 if sequence.generated else len(sequence.tokens) for sequence in batch if not sequence.done)
+            )
             forced = torch.full_like(logits, -torch.inf)
             for row, sampler in enumerate(samplers):
-                forced[row, 0 if sampler.job.done else sampler.advance(logits[row])] = 0
+                forced[row, 0 if sampler.sequence.done else sampler.advance(logits[row])] = 0
             return forced
 
         def finished(*_: object, **__: object) -> torch.Tensor:
-            return torch.tensor([job.done for job in batch], device=device)
+            return torch.tensor([sequence.done for sequence in batch], device=device)
 
         self._call_generate(
-            [job.tokens for job in batch],
-            max(job.sampling.max_tokens for job in batch),
+            [sequence.tokens for sequence in batch],
+            max(sequence.sampling.max_tokens for sequence in batch),
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([finished]),
         )
-        for job in batch:
-            if not job.done:
-                job.fail("the model's `generate` ended before the answer did")
+        for sequence in batch:
+            if not sequence.done:
+                sequence.fail("the model's `generate` ended before the answer did")
 
     def _call_generate(self, prompts: list[list[int]], budget: int, **settings: Any) -> Any:
         device, width = self._model.device, max(map(len, prompts))

@@ -9,7 +9,7 @@ import torch
 
 from evalsweep.workers.engines.base import Sink
 from evalsweep.workers.engines.logits import Sampler, read_logprobs
-from evalsweep.workers.engines.tokens import Generation, Job, Scoring
+from evalsweep.workers.engines.tokens import Generation, Scoring, TokenSequence
 
 _BATCH_TOKENS = 32_768
 
@@ -23,7 +23,7 @@ class _Row:
 
     @property
     def length(self) -> int:
-        return len(self.sampler.job.tokens) + self.sampler.job.generated
+        return len(self.sampler.sequence.tokens) + self.sampler.sequence.generated
 
 
 class PagedBatches:
@@ -37,21 +37,23 @@ class PagedBatches:
         self._rows: list[_Row] = []
         self._cache: Any = None
 
-    def submit(self, jobs: list[Job]) -> None:
-        self._scorings += sorted((job for job in jobs if isinstance(job, Scoring)), key=lambda job: job.tokens)
-        self._generations += (job for job in jobs if isinstance(job, Generation))
+    def submit(self, sequences: list[TokenSequence]) -> None:
+        self._scorings += sorted(
+            (sequence for sequence in sequences if isinstance(sequence, Scoring)), key=lambda sequence: sequence.tokens
+        )
+        self._generations += (sequence for sequence in sequences if isinstance(sequence, Generation))
 
     @torch.inference_mode()
     def step(self) -> None:
         if not self._rows and self._generations:
             self._open_batch()
         if row := next((row for row in self._rows if row.token is None), None):
-            row.token = row.sampler.advance(self._prefill(row.sampler.job.tokens, 1, row.pages, self._cache)[0])
+            row.token = row.sampler.advance(self._prefill(row.sampler.sequence.tokens, 1, row.pages, self._cache)[0])
         elif self._rows:
             self._decode()
         elif self._scorings:
             self._score()
-        self._rows = [row for row in self._rows if not row.sampler.job.done]
+        self._rows = [row for row in self._rows if not row.sampler.sequence.done]
         self._cache = self._cache if self._rows else None
 
     def _pages(self, tokens: int) -> int:
@@ -60,8 +62,8 @@ class PagedBatches:
     def _open_batch(self) -> None:
         end = 1  # Page 0 is reserved.
         while self._generations and len(self._rows) < self._most_rows:
-            job = self._generations[0]
-            count = self._pages(len(job.tokens) + job.sampling.max_tokens)
+            sequence = self._generations[0]
+            count = self._pages(len(sequence.tokens) + sequence.sampling.max_tokens)
             if self._rows and end + count > self._pages(_BATCH_TOKENS):
                 break
             self._rows.append(_Row(Sampler(self._generations.popleft()), list(range(end, end + count))))
@@ -101,16 +103,19 @@ class PagedBatches:
 
     def _score(self) -> None:
         """Choices that differ only in their last token take one pass."""
-        jobs = [self._scorings.popleft()]
-        read = jobs[0].tokens[:-1]
+        sequences = [self._scorings.popleft()]
+        read = sequences[0].tokens[:-1]
         while self._scorings and self._scorings[0].tokens[:-1] == read:
-            jobs.append(self._scorings.popleft())
-        count, wanted = self._pages(len(read)), max(job.scored for job in jobs)
+            sequences.append(self._scorings.popleft())
+        count, wanted = self._pages(len(read)), max(sequence.scored for sequence in sequences)
         logits = self._prefill(read, wanted, list(range(1, count + 1)), self._model.cache.allocate(count + 1))
-        for job in jobs:
-            places, targets = torch.arange(wanted - job.scored, wanted), torch.tensor(job.tokens[-job.scored :])
+        for sequence in sequences:
+            places, targets = (
+                torch.arange(wanted - sequence.scored, wanted),
+                torch.tensor(sequence.tokens[-sequence.scored :]),
+            )
             logprobs, greedy = read_logprobs(logits, places, targets)
-            job.finish(logprobs.tolist(), bool(greedy.all()))
+            sequence.finish(logprobs.tolist(), bool(greedy.all()))
 
     def _tensor(self, values: list[Any]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._model.config.device)

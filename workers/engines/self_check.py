@@ -9,11 +9,11 @@ from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Failure, Response
 from evalsweep.workers.encoding import Span
 from evalsweep.workers.engines.base import Settings
-from evalsweep.workers.engines.tokens import Job, scorings
+from evalsweep.workers.engines.tokens import TokenSequence, scorings
 
 
 class Runner(Protocol):
-    def submit(self, jobs: list[Job]) -> None: ...
+    def submit(self, sequences: list[TokenSequence]) -> None: ...
 
     def step(self) -> None: ...
 
@@ -52,7 +52,7 @@ def made_up_spans(settings: Settings, length: int) -> list[Span]:
 
 def score(runner: Runner, spans: Sequence[Span]) -> list[float]:
     sink = Silent()
-    runner.submit([job for number, span in enumerate(spans) for job in scorings(str(number), [span], sink)])
+    runner.submit([sequence for number, span in enumerate(spans) for sequence in scorings(str(number), [span], sink)])
     while len(sink.logprobs) < len(spans):
         runner.step()
     return [sink.logprobs[str(number)] for number in range(len(spans))]

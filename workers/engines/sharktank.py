@@ -9,7 +9,7 @@ from typing import Any
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers.devices import version
 from evalsweep.workers.engines.base import Settings, Sink, check_arguments
-from evalsweep.workers.engines.tokens import Job, TokenEngine
+from evalsweep.workers.engines.tokens import TokenEngine, TokenSequence
 from evalsweep.workers.errors import explain
 
 _ARGUMENTS = ("device", "max_num_seqs")
@@ -37,8 +37,8 @@ class Sharktank(TokenEngine):
         self._batches: Any = PagedBatches(_load_model(folder / "model.irpa", settings, self.torch_device()), rows, sink)
         self.versions = {"sharktank": version("amdsharktank") or "unknown"}
 
-    def submit(self, jobs: list[Job]) -> None:
-        self._batches.submit(jobs)
+    def submit(self, sequences: list[TokenSequence]) -> None:
+        self._batches.submit(sequences)
 
     def compute(self) -> None:
         self._batches.step()

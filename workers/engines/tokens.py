@@ -86,13 +86,14 @@ class Generation:
         self._sink.finish(Failure(self._key, reason))
 
 
-Job = Scoring | Generation
+TokenSequence = Scoring | Generation
+"""A sequence is an engine's unit of work. A request is one, or one for each window of a long document."""
 
 NOT_A_NUMBER = "the model's output is NaN"
 
 
-def scorings(key: str, spans: list[Span], sink: Sink) -> list[Job]:
-    """The jobs whose sum answers one request."""
+def scorings(key: str, spans: list[Span], sink: Sink) -> list[TokenSequence]:
+    """The sequences whose sum answers one request."""
     total = _Total(key, sink, len(spans), sum(span.scored for span in spans))
     return [Scoring(span.tokens, span.scored, total) for span in spans]
 
@@ -107,16 +108,16 @@ class TokenEngine(Engine):
         tokenizer = load_tokenizer(folder, trust_remote_code=settings.trust_remote_code, add_bos_token=policy)
         self.encoder = Encoder(tokenizer, policy)
         self._tokeniser = ThreadPoolExecutor(1, "tokeniser")
-        self._arriving: deque[Future[list[Job]]] = deque()
-        self._submitted: deque[Job] = deque()
+        self._arriving: deque[Future[list[TokenSequence]]] = deque()
+        self._submitted: deque[TokenSequence] = deque()
 
     @abstractmethod
-    def submit(self, jobs: list[Job]) -> None:
-        """Queue jobs for `compute` to work on."""
+    def submit(self, sequences: list[TokenSequence]) -> None:
+        """Queue sequences for `compute` to work on."""
 
     @abstractmethod
     def compute(self) -> None:
-        """Do a little of the work on the submitted jobs."""
+        """Do a little of the work on the submitted sequences."""
 
     def add(self, requests: Mapping[str, Request]) -> None:
         self._arriving.append(self._tokeniser.submit(self._tokenise, requests))
@@ -126,8 +127,8 @@ class TokenEngine(Engine):
             self._submitted.popleft()
         # Only an engine that has nothing else to do waits for the tokenizer.
         while self._arriving and (self._arriving[0].done() or not self._submitted):
-            self.submit(jobs := self._arriving.popleft().result())
-            self._submitted += jobs
+            self.submit(sequences := self._arriving.popleft().result())
+            self._submitted += sequences
         if self._submitted:
             self.compute()
 
@@ -151,15 +152,15 @@ class TokenEngine(Engine):
             self.fall_back("gpu", cause, f"{cause}, so the model runs on the CPU, many times slower.\n{fault.remedy}")
         return "cpu"
 
-    def _tokenise(self, requests: Mapping[str, Request]) -> list[Job]:
+    def _tokenise(self, requests: Mapping[str, Request]) -> list[TokenSequence]:
         items = iter(requests.items())
-        jobs: list[Job] = []
+        sequences: list[TokenSequence] = []
         while chunk := dict(itertools.islice(items, _ENCODE_AT_ONCE)):
             for (key, request), spans in zip(chunk.items(), self.encoder.spans(list(chunk.values())), strict=True):
-                jobs += self._jobs(key, request, spans)
-        return jobs
+                sequences += self._sequences(key, request, spans)
+        return sequences
 
-    def _jobs(self, key: str, request: Request, spans: list[Span]) -> Iterator[Job]:
+    def _sequences(self, key: str, request: Request, spans: list[Span]) -> Iterator[TokenSequence]:
         if spans and (highest := max(max(span.tokens) for span in spans)) >= self.settings.vocabulary:
             self.sink.finish(Failure(key, f"the tokenizer gives token {highest}, which the model does not have"))
         elif request.sampling:

@@ -9,7 +9,7 @@ from evalsweep.tasks.errors import InputError
 from evalsweep.workers.devices import unusable_gpu, vllm_build
 from evalsweep.workers.engines import self_check, vllm_arguments
 from evalsweep.workers.engines.base import ADAPTER, Settings, Sink
-from evalsweep.workers.engines.tokens import Job, TokenEngine
+from evalsweep.workers.engines.tokens import TokenEngine, TokenSequence
 from evalsweep.workers.engines.vllm_requests import Requests
 from evalsweep.workers.engines.vllm_swap import Swapper
 
@@ -101,8 +101,8 @@ class Vllm(TokenEngine):
         self_check.check_adapted(self._unadapted, adapted := self._probe())
         return adapted
 
-    def submit(self, jobs: list[Job]) -> None:
-        self._requests.submit(jobs)
+    def submit(self, sequences: list[TokenSequence]) -> None:
+        self._requests.submit(sequences)
 
     def compute(self) -> None:
         self._requests.step()

@@ -158,7 +158,7 @@ def _complete_overrides(config: Any, overrides: Mapping[str, Any], window: int) 
     resolved = {}
     if changes_rope(overrides) and getattr(text, "rope_parameters", None):
         resolved["rope_parameters"] = text.rope_parameters
-    if positions.uses_yarn(settings) and window > (positions.own_window(settings) or window):
+    if positions.uses_yarn(settings) and window > (positions.native_window(settings) or window):
         resolved["max_position_embeddings"] = positions.largest_window(settings)
     if not resolved:
         return dict(overrides)

@@ -1,4 +1,4 @@
-"""Turns jobs into vLLM requests, and reads their outputs. Choices share their context through the prefix cache."""
+"""Turns sequences into vLLM requests, and reads their outputs. Choices share their context through the prefix cache."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 from evalsweep.workers.engines.base import Sink
-from evalsweep.workers.engines.tokens import NOT_A_NUMBER, Generation, Job, Scoring
+from evalsweep.workers.engines.tokens import NOT_A_NUMBER, Generation, Scoring, TokenSequence
 
 _MOST_TOKEN_IDS = 128
 _MOST_SINGLE_ROWS = 4
@@ -20,22 +20,22 @@ Reader = Callable[[Any], bool]
 
 @dataclass(slots=True)
 class _Reading:
-    """The rows of one job that have been read, by position."""
+    """The rows of one sequence that have been read, by position."""
 
-    job: Scoring
+    sequence: Scoring
     rows: dict[int, tuple[float, bool]] = field(default_factory=dict)
 
     @property
     def positions(self) -> range:
-        return range(len(self.job.tokens) - self.job.scored, len(self.job.tokens))
+        return range(len(self.sequence.tokens) - self.sequence.scored, len(self.sequence.tokens))
 
     def take(self, position: int, row: Any) -> None:
-        token = self.job.tokens[position]
+        token = self.sequence.tokens[position]
         logprob = row[token].logprob if row and token in row else math.nan
         self.rows[position] = logprob, bool(row) and logprob >= max(other.logprob for other in row.values())
-        if len(self.rows) == self.job.scored:
+        if len(self.rows) == self.sequence.scored:
             ordered = [self.rows[position] for position in self.positions]
-            self.job.finish([logprob for logprob, _ in ordered], all(greedy for _, greedy in ordered))
+            self.sequence.finish([logprob for logprob, _ in ordered], all(greedy for _, greedy in ordered))
 
 
 class Requests:
@@ -50,22 +50,22 @@ class Requests:
         self._readers: dict[str, Reader] = {}
         self._ids = map(str, itertools.count())
 
-    def submit(self, jobs: list[Job]) -> None:
+    def submit(self, sequences: list[TokenSequence]) -> None:
         by_context: dict[tuple[int, ...], list[_Reading]] = defaultdict(list)
-        for job in jobs:
-            if isinstance(job, Generation):
-                self._add(job.tokens, _sampling(job), partial(self._read_tokens, job))
+        for sequence in sequences:
+            if isinstance(sequence, Generation):
+                self._add(sequence.tokens, _sampling(sequence), partial(self._read_tokens, sequence))
             else:
-                by_context[tuple(job.tokens[: -job.scored])].append(_Reading(job))
+                by_context[tuple(sequence.tokens[: -sequence.scored])].append(_Reading(sequence))
         # In sorted order a shared prefix is still in the cache when it is next needed.
         for context, readings in sorted(by_context.items(), key=lambda pair: pair[0]):
-            single = [own for own in readings if own.job.scored == 1 and self._share_prefixes]
+            single = [own for own in readings if own.sequence.scored == 1 and self._share_prefixes]
             for start in range(0, len(single), _MOST_TOKEN_IDS):
                 self._ask_next_token(single[start : start + _MOST_TOKEN_IDS], len(context))
             if self._use_cache and not single and not _takes_logprob_start(self._engine):
                 self._fill_cache(context)
             for reading in readings:
-                if reading.job.scored > 1 or not self._share_prefixes:
+                if reading.sequence.scored > 1 or not self._share_prefixes:
                     # With a context this short, the cache could only reach into what must be computed.
                     self._ask_prompt(reading, use_cache=self._use_cache and len(context) > 1)
 
@@ -102,7 +102,7 @@ class Requests:
             self._add(list(context[:length]), _scoring(), read)
 
     def _ask_next_token(self, readings: Sequence[_Reading], position: int) -> None:
-        """One request scores the token at this position for all these jobs, which agree before it."""
+        """One request scores the token at this position for all these sequences, which agree before it."""
 
         def read(output: Any) -> bool:
             self._sink.count(position - (output.num_cached_tokens or 0))
@@ -110,11 +110,11 @@ class Requests:
                 reading.take(position, (output.outputs[0].logprobs or [None])[0])
             return True
 
-        wanted = sorted({reading.job.tokens[position] for reading in readings})
-        self._add(readings[0].job.tokens[:position], _scoring(logprob_token_ids=wanted), read)
+        wanted = sorted({reading.sequence.tokens[position] for reading in readings})
+        self._add(readings[0].sequence.tokens[:position], _scoring(logprob_token_ids=wanted), read)
 
     def _ask_prompt(self, reading: _Reading, *, use_cache: bool) -> None:
-        tokens = reading.job.tokens
+        tokens = reading.sequence.tokens
 
         def read(output: Any) -> bool:
             cached, rows = output.num_cached_tokens or 0, output.prompt_logprobs or []
@@ -140,21 +140,21 @@ class Requests:
             settings["prompt_logprob_start"] = reading.positions.start - 1
         self._add(tokens, _scoring(**settings), read)
 
-    def _read_tokens(self, job: Generation, output: Any) -> bool:
+    def _read_tokens(self, sequence: Generation, output: Any) -> bool:
         (new,) = output.outputs
-        if new.token_ids and not job.generated:
-            self._sink.count(len(job.tokens) - (output.num_cached_tokens or 0) - 1)
+        if new.token_ids and not sequence.generated:
+            self._sink.count(len(sequence.tokens) - (output.num_cached_tokens or 0) - 1)
         for token, row in zip(new.token_ids, new.logprobs or [], strict=True):
-            if job.done:
+            if sequence.done:
                 break
             self._sink.count(1)
             if token in row and not math.isnan(row[token].logprob):
-                job.push(token)
+                sequence.push(token)
             else:
-                job.fail(NOT_A_NUMBER)
-        if output.finished and not job.done:
-            job.fail(f"vLLM ended the answer early ({new.finish_reason})")
-        return job.done
+                sequence.fail(NOT_A_NUMBER)
+        if output.finished and not sequence.done:
+            sequence.fail(f"vLLM ended the answer early ({new.finish_reason})")
+        return sequence.done
 
 
 @cache
@@ -176,10 +176,10 @@ def _scoring(**settings: Any) -> Any:
     )
 
 
-def _sampling(job: Generation) -> Any:
+def _sampling(sequence: Generation) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-    sampling = job.sampling
+    sampling = sequence.sampling
     return SamplingParams(
         max_tokens=sampling.max_tokens,
         temperature=sampling.temperature,
@@ -189,7 +189,7 @@ def _sampling(job: Generation) -> Any:
         repetition_penalty=sampling.repetition_penalty,
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
-        seed=job.seed if sampling.temperature > 0 else None,
+        seed=sequence.seed if sampling.temperature > 0 else None,
         ignore_eos=True,
         # Only the chosen token's log-probability shows that the logits were NaN.
         logprobs=0,

@@ -90,13 +90,13 @@ def test_checkpoints_are_found_and_named(make, folders, given, expected):
         (["iter_0000005/__0_0.distcp", "iter_0000005/metadata.json"], "iter_0000005", "Megatron", "--megatron-path"),
     ],
 )
-def test_shard_folders_are_recognised(tmp_path, files, path, kind, command):
+def test_distributed_checkpoints_are_recognised(tmp_path, files, path, kind, command):
     for name in files:
         (tmp_path / "m" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "m" / name).touch()
     (found,) = discover(CheckpointSpec(path=tmp_path / "m"))
-    assert (found.label, found.path, found.shards.name) == ("m@5", str(tmp_path / "m" / path), kind)
-    assert command in found.shards.command
+    assert (found.label, found.path, found.distributed_format.name) == ("m@5", str(tmp_path / "m" / path), kind)
+    assert command in found.distributed_format.command
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,12 @@ def test_shard_folders_are_recognised(tmp_path, files, path, kind, command):
         (["{0}/config.json", "{0}/model.safetensors", "{0}/global_step5/mp_rank_00_model_states.pt"], ["checkpoint-5"]),
         (["{0}/mp_rank_00_model_states.pt"], ["checkpoint-5/global_step5"]),
     ],
-    ids=["verl's adapter", "what verl leaves of a deleted one", "DeepSpeed writing", "DeepSpeed writing shards alone"],
+    ids=[
+        "verl's adapter",
+        "what verl leaves of a deleted one",
+        "DeepSpeed writing",
+        "DeepSpeed writing its ranks alone",
+    ],
 )
 def test_folders_in_the_midst_of_training_give_one_checkpoint(tmp_path, files, paths):
     for file in (tmp_path / "m" / name.format(*paths) for name in files):
@@ -120,7 +125,7 @@ def test_folders_in_the_midst_of_training_give_one_checkpoint(tmp_path, files, p
     assert [(own.label, own.path) for own in found] == [("m@5", str(tmp_path / "m" / paths[0]))]
 
 
-def test_shards_beside_loadable_weights_are_passed_over(make, tmp_path):
+def test_distributed_checkpoint_beside_loadable_weights_is_passed_over(make, tmp_path):
     make("m/checkpoint-5", "m/global_step_6/actor/huggingface", "m/checkpoint-7.tmp")
     (tmp_path / "m/checkpoint-5/global_step5").mkdir()
     for name in (
@@ -129,7 +134,7 @@ def test_shards_beside_loadable_weights_are_passed_over(make, tmp_path):
         "global_step_6/actor/model_world_size_2_rank_0.pt",
     ):
         (tmp_path / "m" / name).touch()
-    assert [(found.label, found.shards) for found in discover(CheckpointSpec(path="m"))] == [
+    assert [(found.label, found.distributed_format) for found in discover(CheckpointSpec(path="m"))] == [
         ("m@5", None),
         ("m@6", None),
     ]

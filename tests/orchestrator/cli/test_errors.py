@@ -65,10 +65,10 @@ def rewrite(name, change):
     return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
 
 
-def lose_a_shard(folder):
-    shards = {"a": "model-00001-of-00002.safetensors", "b": "model-00002-of-00002.safetensors"}
-    (folder / "model.safetensors").rename(folder / shards["a"])
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+def lose_a_weight_file(folder):
+    weight_map = {"a": "model-00001-of-00002.safetensors", "b": "model-00002-of-00002.safetensors"}
+    (folder / "model.safetensors").rename(folder / weight_map["a"])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def lose_a_shard(folder):
         (rewrite("model.safetensors", lambda _: b""), "has no safetensors header"),
         (rewrite("model.safetensors", lambda _: b"version https://git-lfs"), "git lfs pull"),
         (rewrite("config.json", lambda old: old[:50]), "config.json is not valid JSON"),
-        (lose_a_shard, "model-00002-of-00002.safetensors is missing"),
+        (lose_a_weight_file, "model-00002-of-00002.safetensors is missing"),
         (lambda folder: (folder / "config.json").unlink(), "config.json is missing"),
         (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors is missing"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer.\n       Name a folder or hub id"),

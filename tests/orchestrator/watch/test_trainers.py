@@ -1,4 +1,4 @@
-"""Checkpoints as trainers leave them: half written, deleted, sharded, or without a tokenizer."""
+"""Checkpoints as trainers leave them: half written, deleted, distributed, or without a tokenizer."""
 
 import shlex
 import shutil
@@ -133,7 +133,7 @@ def test_tokenizer_of_the_parent_folder_is_used_and_named(returning, finished, m
 
 
 @pytest.mark.slow
-def test_real_fsdp_shards_are_converted_once_by_the_command_that_is_suggested(returning, finished, model):
+def test_real_fsdp_checkpoint_is_converted_once_by_the_command_that_is_suggested(returning, finished, model):
     import torch.distributed.checkpoint as dcp
     from safetensors.torch import load_file
 
@@ -143,7 +143,7 @@ def test_real_fsdp_shards_are_converted_once_by_the_command_that_is_suggested(re
     dcp.save({"model": weights}, checkpoint_id=folder / "pytorch_model_fsdp_0", no_dist=True)
     arguments = ("-c", folder.parent, "--engine", "hf", "--model", "sharded")
     error = returning.refused(*arguments, "-t", "choose")
-    assert "holds FSDP shards" in error
+    assert "is a distributed checkpoint of FSDP" in error
     assert "exited with status 1" in returning.refused(*arguments, "-t", "choose", "--convert", "false {src} {dst}")
 
     command = f"{Path(sys.executable).parent}/{shlex.split(error.partition('--convert ')[2])[0]}"
