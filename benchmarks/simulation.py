@@ -1,4 +1,4 @@
-"""The real scheduler on a simulated clock. Its figures say nothing of real hardware beyond the model below."""
+"""Runs the real scheduler on a simulated clock. Its figures say nothing of real hardware beyond the model below."""
 
 import heapq
 import itertools
@@ -15,7 +15,7 @@ TICK = 0.5
 
 
 def tasks_of(checkpoint):
-    """Per task, each request's prompt, answer and budget. The same four questions are long for every checkpoint."""
+    """Returns, per task, each request's prompt, answer and budget. The same four questions are always long."""
     rng = random.Random(checkpoint)
     reasoning = [(300, int(1500 * (20 if n % 50 == 40 else 1) * rng.uniform(0.8, 1.05)), BUDGET) for n in range(198)]
     return [
@@ -51,7 +51,7 @@ class Engine:
 
 
 def sweep(jobs, *, history):
-    """The time that the scheduler takes over jobs, each a list of requests. With `history`, long answers go first."""
+    """Returns the time taken over jobs, each a list of requests. With `history`, long answers go first."""
     scheduler = Scheduler(range(len(jobs)), range(len(jobs)))
     scheduler.grow(WORKERS)
     now, loading, engines = 0.0, {}, {}
@@ -62,20 +62,22 @@ def sweep(jobs, *, history):
             for action in scheduler.schedule():
                 match action:
                     case Open(job):
-                        units = [
+                        requests = [
                             PendingRequest(str(n), "", n, n, prompt + min(budget, 512))
                             for n, (prompt, _, budget) in enumerate(jobs[job])
                         ]
                         if history:
-                            units.sort(key=lambda unit, own=jobs[job]: own[unit.row][1] < 3000)
-                        scheduler.opened(job, units)
+                            requests.sort(key=lambda request, lengths=jobs[job]: lengths[request.row][1] < 3000)
+                        scheduler.opened(job, requests)
                         opening = True
                     case Load(worker, job):
                         # A worker finishes a load that is no longer wanted before it begins the next.
                         loading[worker] = max(now, loading.get(worker, 0)) + LOAD
                         engines[worker] = job, Engine()
-                    case Send(worker, job, units):
-                        engines[worker][1].waiting += ((unit.key, *jobs[job][unit.row][:2]) for unit in units)
+                    case Send(worker, job, requests):
+                        engines[worker][1].waiting += (
+                            (request.key, *jobs[job][request.row][:2]) for request in requests
+                        )
         now += TICK
         for worker, (job, engine) in engines.items():
             if scheduler.job_of(worker) != job:
@@ -106,7 +108,7 @@ def lower_bound(jobs):
     doubled = len(jobs) - WORKERS
 
     def pairs(seconds):
-        """The most pairs of chains that each fit in this time, up to those that are needed."""
+        """Returns the most pairs of chains that each fit in this time, up to those that are needed."""
         left, found = deque(chains), 0
         while len(left) > 1:
             if left.pop() + left[0] <= seconds:
@@ -125,12 +127,12 @@ def lower_bound(jobs):
 
 def report(_):
     tasks = [tasks_of(checkpoint) for checkpoint in range(CHECKPOINTS)]
-    jobs = [[request for task in own for request in task] for own in tasks]
+    jobs = [[request for task in job for request in task] for job in tasks]
     bound = lower_bound(jobs)
     print(f"simulated: {WORKERS} workers, {CHECKPOINTS} checkpoints, {LOAD:.0f} s a load; lower bound {bound:,.0f} s")
     for name, seconds in (
         ("evalsweep, knowing the long answers from earlier checkpoints", sweep(jobs, history=True)),
         ("evalsweep, with an empty store", sweep(jobs, history=False)),
-        ("one job per checkpoint and task", sweep([task for own in tasks for task in own], history=False)),
+        ("one job per checkpoint and task", sweep([task for job in tasks for task in job], history=False)),
     ):
         print(f"{name}: {seconds:,.0f} s, {seconds / bound:.3f} times the bound")

@@ -1,4 +1,4 @@
-"""Runs a sweep from start to end."""
+"""Runs a sweep from start to end: finds its checkpoints, plans a job for each, and hands the jobs to the driver."""
 
 import contextlib
 import functools
@@ -13,14 +13,15 @@ from typing import Any, Literal
 
 from evalsweep.orchestrator.checkpoints.discovery import NothingThere
 from evalsweep.orchestrator.cluster import Cluster
-from evalsweep.orchestrator.driver.display import Progress
-from evalsweep.orchestrator.driver.loop import Driver, Parts
-from evalsweep.orchestrator.driver.progress import Display, Tally
+from evalsweep.orchestrator.driver.display import Display
+from evalsweep.orchestrator.driver.loop import Driver, RunContext
+from evalsweep.orchestrator.driver.progress import Progress
 from evalsweep.orchestrator.dry_run import fetch, preview
 from evalsweep.orchestrator.outcome import Outcome, Problems
 from evalsweep.orchestrator.plan import advice
+from evalsweep.orchestrator.plan.clashes import NameClash
 from evalsweep.orchestrator.plan.engine_choice import engine_name
-from evalsweep.orchestrator.plan.jobs import Job, about
+from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.plan.planner import Planner
 from evalsweep.orchestrator.plan.preparer import Preparer
 from evalsweep.orchestrator.plan.selection import Candidate, Selection
@@ -52,14 +53,13 @@ def run(
     force: bool = False,
     progress: bool = False,
 ) -> Outcome:
-    """Evaluate what the store does not have yet.
+    """Evaluates what the store does not have yet.
 
     Raises `InputError` if nothing can run. On Ctrl-C, SIGTERM or SIGUSR1 it saves, and then passes the signal on.
     """
-    with Progress(enabled=progress) as display:
-        outcome, received = Run(sweep, store_folder(store), display, force=force).execute(
-            "dry-run" if dry_run else "run"
-        )
+    mode: Mode = "dry-run" if dry_run else "run"
+    with Display(enabled=progress) as display:
+        outcome, received = Run(sweep, store_folder(store), display, force=force).execute(mode)
     if received:
         signal.raise_signal(received)
     return outcome
@@ -92,7 +92,7 @@ class Run:
 
     @functools.cached_property
     def _database(self) -> Database:
-        """Made only when the sweep is known to name something."""
+        """Opens the store on first use, so that a sweep which names nothing leaves no folder behind."""
         return self._resources.enter_context(contextlib.closing(Database(self._store, create=True)))
 
     def _execute(self, mode: Mode) -> None:
@@ -100,75 +100,76 @@ class Run:
         self._selection = Selection(sweep)
         candidates = self._find(watching=sweep.watch and mode == "run")
         self._since = self._first_counted_run()
+        self._make_processes(mode)
+        unconverted = [candidate for candidate in candidates if self._converter.is_due(candidate.checkpoint)]
+        needs_intake = sweep.watch or sweep.stage or unconverted
+        if needs_intake and any(entry.spec.engine == "server" for entry in self._selection.entries):
+            raise InputError("a server keeps the weights that it has.", "Leave out --watch, --stage and --convert.")
+        if mode == "run":
+            self._drive(candidates, None if needs_intake else self._plan(candidates, may_warm=not sweep.ray))
+        elif mode == "prepare":
+            jobs = self._plan(candidates)
+            self._report_planning(candidates)
+            fetch(jobs, self._outcome, self._problems, self._display)
+            self._outcome.status = "prepared"
+        else:
+            for candidate in unconverted:
+                self._display.notice(f"{candidate.checkpoint.label} is yet to be converted, and is not counted.")
+            jobs = self._plan([candidate for candidate in candidates if candidate not in unconverted])
+            self._report_planning(candidates)
+            preview(self._database, jobs, self._since, self._outcome, self._problems, self._display)
+            self._outcome.status = "dry-run"
+
+    def _find(self, *, watching: bool) -> list[Candidate]:
+        has_store = Database.exists(self._store)
+        candidates, errors = self._selection.find(
+            lambda spec: staging.survivors(self._database, spec) if has_store else [], skip_clashes=watching
+        )
+        for error in errors:
+            # A watch looks again, and tells of these itself for as long as they last.
+            may_pass = isinstance(error, NothingThere) or (isinstance(error, NameClash) and candidates)
+            if not (watching and may_pass):
+                self._problems.add(error)
+        if not candidates and self._problems.errors:
+            raise self._problems.as_error()
+        return candidates
+
+    def _make_processes(self, mode: Mode) -> None:
+        """Makes the handles of the run's other processes. Each process starts only when it is first needed."""
+        sweep = self._sweep
         deadlines = Deadlines(sweep.load_timeout, sweep.stall_timeout)
         address = None if mode == "prepare" else sweep.ray
-        patience = 0 if mode != "run" else math.inf if sweep.watch else sweep.load_timeout
+        patience = 0.0
+        if mode == "run":
+            patience = math.inf if sweep.watch else sweep.load_timeout
         self._cluster = Cluster(address, sweep.workers, deadlines, self._log, self._events.put, patience)
         self._process = TaskProcess(self._log, trust_remote_code=sweep.trust_remote_code)
-        self._converter = Converter(self._store, sweep.stage, sweep.load_timeout, self._log)
+        self._converter = Converter(self._store, sweep.stage, sweep.load_timeout, self._log, self._display.announce)
         for part in (self._cluster, self._process, self._converter):
             self._resources.callback(part.close)
 
-        candidates = [own._replace(checkpoint=self._converter.recall(own.checkpoint)) for own in candidates]
-        slow = sweep.watch or sweep.stage or any(self._converter.wanted(own.checkpoint) for own in candidates)
-        if slow and any(entry.spec.engine == "server" for entry in self._selection.entries):
-            raise InputError("a server keeps the weights that it has.", "Leave out --watch, --stage and --convert.")
-        if mode == "run" and slow:
-            return self._drive(candidates, None)
-        warm = functools.cache(lambda: self._warm_workers(candidates) if mode == "run" and not address else None)
+    def _plan(self, candidates: list[Candidate], *, may_warm: bool = False) -> list[Job]:
+        """Plans all jobs at once. With `may_warm`, workers start as soon as planning has something slow to do."""
+        warm_once = functools.cache(lambda: self._warm_workers(candidates))
 
         def announce(activity: str) -> None:
-            warm()
+            if may_warm:
+                warm_once()
             self._display.announce(activity)
 
-        planner = self._planner(self._database, announce, self._display.notice)
-        jobs = planner.plan(self._converted(candidates, mode), self._problems)
-        if not jobs and self._problems.messages:
+        jobs = self._planner(self._database, announce, self._display.notice).plan(candidates, self._problems)
+        if not jobs and self._problems.errors:
             raise self._problems.as_error()
-        if mode == "run":
-            return self._drive(candidates, jobs)
-        self._report_planning(candidates)
-        if mode == "prepare":
-            fetch(jobs, self._outcome, self._problems, self._display)
-        else:
-            preview(self._database, jobs, self._since, self._outcome, self._problems, self._display)
-        self._outcome.status = "prepared" if mode == "prepare" else "dry-run"
-        return None
-
-    def _find(self, *, watching: bool) -> list[Candidate]:
-        def failed(error: InputError) -> None:
-            if not (watching and isinstance(error, NothingThere)):
-                self._problems.add(error)
-
-        stored = Database.exists(self._store)
-        found = self._selection.find(lambda spec: staging.survivors(self._database, spec) if stored else [], failed)
-        if not found and self._problems.messages:
-            raise self._problems.as_error()
-        return found
-
-    def _converted(self, candidates: list[Candidate], mode: Mode) -> list[Candidate]:
-        ready = []
-        for candidate in candidates:
-            checkpoint = candidate.checkpoint
-            if not self._converter.wanted(checkpoint):
-                ready.append(candidate)
-            elif mode == "dry-run":
-                self._display.notice(f"{checkpoint.label} is yet to be converted, and is not counted.")
-            else:
-                self._display.announce(f"converting {checkpoint.label}")
-                try:
-                    ready.append(candidate._replace(checkpoint=self._converter.convert(self._database, checkpoint)))
-                except InputError as error:
-                    self._problems.add(about(checkpoint, error))
-        return ready
+        return jobs
 
     def _planner(self, database: Database, announce: Callable[[str], None], notice: Callable[[str], None]) -> Planner:
         data_dir = self._sweep.data_dir
         preparer = Preparer(Memory(database), self._store, self._process, data_dir, announce, force=self._force)
-        return Planner(self._selection, database, preparer, self._cluster, self._since, notice)
+        convert = functools.partial(self._converter.loadable, database)
+        return Planner(self._selection, database, preparer, self._cluster, convert, self._since, notice)
 
     def _report_planning(self, candidates: list[Candidate]) -> None:
-        checkpoints = [own.checkpoint for own in candidates]
+        checkpoints = [candidate.checkpoint for candidate in candidates]
         doubts = advice.notices(self._database, self._sweep, checkpoints, self._selection.leaves)
         for text in (*self._selection.notices, *doubts):
             self._display.notice(text)
@@ -176,27 +177,38 @@ class Run:
         self._problems.release(self._display.problem)
 
     def _drive(self, candidates: list[Candidate], jobs: list[Job] | None) -> None:
-        """Without jobs, the candidates are taken in while the first of them already run."""
+        """Runs the jobs. Without jobs, the candidates are taken in while the first of them already run."""
         sweep, database, outcome, problems = self._sweep, self._database, self._outcome, self._problems
         if sweep.stage:
             staging.check_folder(sweep.stage)
         self._report_planning(candidates)
         self._signals.defer(lambda: self._events.put(None))
         run_id = runs.start(database, self._spec, devices.versions(), devices.hardware(), forced=self._force)
-        sightings.see(database, run_id, (own.checkpoint for own in candidates))
+        sightings.see(database, run_id, (candidate.checkpoint for candidate in candidates))
         recorder = Recorder(
             database, self._process, run_id, sweep.score_timeout, problems, self._events.put, self._display.notice
         )
-        tally = Tally(database, run_id, outcome, self._display)
+        progress = Progress(database, run_id, outcome, self._display)
         publisher = Publisher(database, sweep, self._log, self._display.notice)
         self._resources.callback(publisher.finish, lambda: self._signals.received)
         self._resources.callback(self._cluster.close)  # The GPUs need not wait for a tracker.
-        parts = Parts(
-            database, self._cluster, recorder, publisher, tally, problems, self._signals, self._events, self._log
+        context = RunContext(
+            run_id=run_id,
+            database=database,
+            cluster=self._cluster,
+            recorder=recorder,
+            publisher=publisher,
+            progress=progress,
+            display=self._display,
+            problems=problems,
+            signals=self._signals,
+            events=self._events,
+            log=self._log,
         )
+        driver = Driver(context, sweep, self._since)
         try:
             intake = self._start_intake(candidates, run_id) if jobs is None else None
-            if not Driver(parts, sweep, self._since).run(jobs or [], intake):
+            if not driver.run(jobs or [], intake):
                 outcome.status = "interrupted"
             elif not problems.messages:
                 outcome.status = "complete"
@@ -207,8 +219,8 @@ class Run:
         finally:
             outcome.seconds["total"] = time.monotonic() - self._started
             with contextlib.suppress(InputError):  # On a full disk, which the problems already tell of.
-                tally.publish(outcome.status)
-        outcome.scores = queries.public(queries.scores_of(database, recorder.result_ids))
+                progress.save(outcome.status)
+        outcome.scores = queries.public(queries.scores_of(database, driver.jobs.result_ids()))
         if outcome.status == "incomplete" and problems.all_input and not outcome.requests.done:
             raise problems.as_error()
 
@@ -218,19 +230,19 @@ class Run:
         def planner(database: Database) -> Planner:
             return self._planner(database, announce, lambda text: deliver(Notice(text)))
 
-        intake = Intake(self._sweep, self._selection, self._converter, planner, run_id, announce, deliver)
+        intake = Intake(self._sweep, self._selection, self._converter, planner, run_id, deliver)
         self._resources.callback(intake.stop)
         intake.start(self._store, candidates)
         return intake
 
     def _warm_workers(self, candidates: list[Candidate]) -> None:
-        """Start Ray while tasks are prepared, if work is all but certain, and so is the kind of worker."""
+        """Starts Ray while tasks are prepared, if work is all but certain, and so is the kind of worker."""
         if not self._force and all(results.has_task(self._database, task.name) for task in self._selection.leaves):
             return
         needs = set()
         for checkpoint, arguments, *_ in candidates:
-            for has_own_code in {False, arguments.trust_remote_code}:
-                name = engine_name(checkpoint, has_own_code, devices.can_run_vllm)
+            for has_custom_code in {False, arguments.trust_remote_code}:
+                name = engine_name(checkpoint, has_custom_code, devices.can_run_vllm)
                 engine = engine_class(name)
                 try:
                     engine.check(arguments.engine_args)
@@ -243,6 +255,7 @@ class Run:
             self._cluster.warm(name)
 
     def _first_counted_run(self) -> int:
+        """Returns the first run whose results are reused. Under --force that is this one, or one that it resumes."""
         if not self._force:
             return 0
         first, resumes = runs.unfinished_forced(self._database, self._spec)

@@ -1,4 +1,4 @@
-"""The driver's side of the Ray pool, which is started only when something needs it."""
+"""Speaks for the driver to the pool process, which is started only when something needs it."""
 
 import threading
 from collections.abc import Callable
@@ -56,7 +56,7 @@ class Cluster:
         self.send(messages.Warm(0, engine))
 
     def demand(self, workers: int) -> None:
-        """Say how many more workers there is work for. Only a joined cluster can have an autoscaler to tell."""
+        """Says how many more workers there is work for. Only a joined cluster can have an autoscaler to tell."""
         if self.address and workers != self._demand and (pool := self._pool):
             self._demand = workers
             pool.send(messages.Demand(workers))

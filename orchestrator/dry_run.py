@@ -1,4 +1,4 @@
-"""A sweep without its engines: what it would compute, which key makes it differ, and what it must fetch."""
+"""Stands in for the driver when no engine is to run: says what the planned jobs would compute, or fetches them."""
 
 import json
 import math
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from evalsweep.orchestrator.driver.progress import Display
+from evalsweep.orchestrator.driver.display import Display
 from evalsweep.orchestrator.history.excerpts import start
 from evalsweep.orchestrator.outcome import Outcome, Problems
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult, about
@@ -23,8 +23,8 @@ def preview(
     seconds = []
     for job in jobs:
         if not job.hashed and not all(file.is_here() for file in job.layout.large.values()):
-            # Not worth a download: weights that this store has never read are all but certain to be new.
-            outcome.plan += [_row(job, item, "pending", item.requests, []) for item in job.items]
+            # It is not worth a download: weights that this store has never read are all but certain to be new.
+            outcome.plan += [_row(job, planned, "pending", planned.requests, []) for planned in job.results]
             outcome.requests.total += job.requests
             outcome.tokens.pending += job.tokens
             seconds.append(_estimate(database, job, job.tokens))
@@ -35,32 +35,35 @@ def preview(
             except InputError as refusal:
                 problems.add(about(job.checkpoint, refusal))
     jobs = [job for job in jobs if job.hashed]
-    copies = Counter((job.fingerprint, job.engine.key) for job in jobs)
-    counted: dict[tuple[str, str], set[str]] = {keys: set() for keys, count in copies.items() if count > 1}
+    copies = Counter(job.response_keys for job in jobs)
+    counted: dict[tuple[str, str], set[str]] = {shared: set() for shared, count in copies.items() if count > 1}
     for job in jobs:
-        ledger = PendingRequests(database, job, since)
-        tokens = {unit.key: unit.tokens for unit in ledger.expand()}
-        pending = set(tokens)
+        pending = PendingRequests(database, job, since)
+        tokens = {request.key: request.tokens for request in pending.find()}
+        keys = set(tokens)
         # A copy of an earlier checkpoint of the sweep will find those responses stored.
-        earlier = counted.get((job.fingerprint, job.engine.key), set())
-        repeated = ledger.answer(pending & earlier)
-        pending -= earlier
-        earlier |= pending
-        if pending:
-            outcome.tokens.pending += (own := sum(tokens[key] for key in pending))
-            seconds.append(_estimate(database, job, own))
+        earlier = counted.get(job.response_keys, set())
+        repeated = pending.answer(keys & earlier)
+        keys -= earlier
+        earlier |= keys
+        if keys:
+            pending_tokens = sum(tokens[key] for key in keys)
+            outcome.tokens.pending += pending_tokens
+            seconds.append(_estimate(database, job, pending_tokens))
         outcome.requests.total += job.requests
-        outcome.requests.reused += job.requests - len(pending)
+        outcome.requests.reused += job.requests - len(keys)
         past = results.history(database, job.checkpoint.model, job.checkpoint.name)
-        for item in job.items:
-            stored = item in ledger.stored
-            changed = [] if stored or item in repeated else _nearest(job, item, past)
-            outcome.plan.append(_row(job, item, "stored" if stored else "pending", ledger.left.get(item, 0), changed))
+        for planned in job.results:
+            stored = planned in pending.stored
+            changed = [] if stored or planned in repeated else _nearest(job, planned, past)
+            outcome.plan.append(
+                _row(job, planned, "stored" if stored else "pending", pending.left.get(planned, 0), changed)
+            )
     outcome.worker_hours = None if math.isnan(sum(seconds)) else sum(seconds) / 3600
 
 
 def fetch(jobs: Sequence[Job], outcome: Outcome, problems: Problems, display: Display) -> None:
-    """Download the weights that planning has not, so that a run needs no network."""
+    """Downloads the weights that planning has not, so that a run needs no network."""
     for job in jobs:
         try:
             if missing := [file for file in job.layout.files.values() if not file.is_here()]:
@@ -78,30 +81,30 @@ def _estimate(database: Database, job: Job, tokens: int) -> float:
     return pace[0] + pace[1] * tokens if pace else math.nan
 
 
-def _row(job: Job, item: PlannedResult, state: str, pending: int, changed: list[str]) -> dict[str, Any]:
+def _row(job: Job, planned: PlannedResult, state: str, pending: int, changed: list[str]) -> dict[str, Any]:
     return {
         "model": job.checkpoint.model,
         "checkpoint": job.checkpoint.name,
         "step": job.checkpoint.step,
-        "task": item.task.name,
-        "options": item.options,
+        "task": planned.task.name,
+        "options": planned.options,
         "fingerprint": job.fingerprint if job.hashed else None,
         "engine": job.engine.name,
         "engine_key": job.engine.key,
-        "task_hash": item.task_hash,
+        "task_hash": planned.task_hash,
         "state": state,
-        "requests": item.requests,
+        "requests": planned.requests,
         "pending": pending,
         "changed": changed,
     }
 
 
-def _nearest(job: Job, item: PlannedResult, past: Sequence[results.Past]) -> list[str]:
-    """The differences from the most alike of this checkpoint's results for the task."""
-    return min((_changes(job, item, old) for old in past if old.task == item.task.name), key=len, default=[])
+def _nearest(job: Job, planned: PlannedResult, past: Sequence[results.Past]) -> list[str]:
+    """Returns the differences from the most alike of this checkpoint's results for the task."""
+    return min((_changes(job, planned, old) for old in past if old.task == planned.task.name), key=len, default=[])
 
 
-def _changes(job: Job, item: PlannedResult, old: results.Past) -> list[str]:
+def _changes(job: Job, planned: PlannedResult, old: results.Past) -> list[str]:
     changes = []
     if old.fingerprint != job.fingerprint:
         files = {name: digest.sha256 for name, digest in job.digests.items()}
@@ -109,15 +112,15 @@ def _changes(job: Job, item: PlannedResult, old: results.Past) -> list[str]:
         changes.append(f"fingerprint ({names[0]}{f' and {len(names) - 1} more' if names[1:] else ''})")
     if old.engine_key != job.engine.key:
         changes.append(f"engine key ({_differences(old.engine, job.engine.identity)})")
-    if old.task_hash != item.task_hash:
-        if differences := _differences(old.options, item.options):
+    if old.task_hash != planned.task_hash:
+        if differences := _differences(old.options, planned.options):
             cause = differences
-        elif item.prepared is None:
+        elif planned.prepared is None:
             cause = "its members"
-        elif old.definition != item.prepared.code:
+        elif old.definition != planned.prepared.code:
             cause = "its definition"
         else:
-            cause = "its data" if old.data != item.prepared.data else "the chat template or the window"
+            cause = "its data" if old.data != planned.prepared.data else "the chat template or the window"
         changes.append(f"task hash ({cause})")
     return changes
 

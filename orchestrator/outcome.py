@@ -1,4 +1,4 @@
-"""What a run comes to."""
+"""Defines what a run returns. These fields are public, as are the same ones in `run --json`."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
@@ -12,7 +12,7 @@ class Requests:
     total: int = 0
     computed: int = 0
     reused: int = 0
-    """Answered from the store, or by the same request in another task."""
+    """These were answered from the store, or by the same request in another task."""
     failed: int = 0
 
     @property
@@ -34,11 +34,11 @@ class Engines:
 class Tokens:
     computed: int = 0
     saved: int = 0
-    """How many more it would have taken to compute each request alone."""
+    """Computing each request alone would have taken this many more."""
     answered: int = 0
-    """Of the requests that were computed, counting each answer's budget up to 512 tokens."""
+    """The computed requests have this many, with each answer's budget counted up to 512 tokens."""
     pending: int = 0
-    """For a dry run: of the pending requests, counted the same way."""
+    """In a dry run, the pending requests have this many, counted the same way."""
 
 
 @dataclass(slots=True)
@@ -48,34 +48,34 @@ class Outcome:
     engines: Engines = field(default_factory=Engines)
     tokens: Tokens = field(default_factory=Tokens)
     scores: list[dict[str, Any]] = field(default_factory=list)
-    """The rows that `evalsweep scores --format json` would print for this sweep's results."""
+    """These are the rows that `evalsweep scores --format json` would print for this sweep's results."""
     problems: list[str] = field(default_factory=list)
-    """Why results are missing."""
+    """They say why results are missing."""
     plan: list[dict[str, Any]] = field(default_factory=list)
-    """For a dry run: what is stored and what is pending, per checkpoint and task."""
+    """In a dry run, it says what is stored and what is pending, per checkpoint and task."""
     seconds: dict[str, float] = field(default_factory=dict)
-    """Where the time went. Hashing, loading, computing and waiting are summed over workers."""
+    """It says where the time went. Hashing, loading, computing and waiting are summed over workers."""
     worker_hours: float | None = None
-    """For a dry run: an estimate from earlier runs of the same models and engine keys, if there are any."""
+    """A dry run estimates it from earlier runs of the same models and engine keys, if there are any."""
     fallbacks: list[dict[str, str]] = field(default_factory=list)
-    """Each shortcut that applied but was not used, with its `shortcut`, `checkpoint` and `reason`."""
+    """It lists each shortcut that applied but was not used, with its `shortcut`, `checkpoint` and `reason`."""
 
     def as_json(self) -> dict[str, Any]:
         counts = {name: asdict(getattr(self, name)) for name in ("requests", "engines", "tokens")}
         counts["requests"]["pending"] = self.requests.pending
         # `asdict` would copy every row of a large sweep's scores.
-        return {own.name: getattr(self, own.name) for own in fields(self)} | counts
+        return {member.name: getattr(self, member.name) for member in fields(self)} | counts
 
 
 class Problems:
-    """The errors that leave a run incomplete. They are held back until it is known that something else can run."""
+    """Gathers the errors that leave a run incomplete, and holds them back until something is known to run."""
 
     def __init__(self) -> None:
         self.errors: list[InputError] = []
         self.messages: list[str] = []
-        """The text of each error. `Outcome.problems` is this very list."""
+        """It has the text of each error. `Outcome.problems` is this very list."""
         self.all_input = True
-        """Whether each is a fault of the input, which no second try would mend."""
+        """It is true while each is a fault of the input, which no second try would mend."""
         self._show: Callable[[str], None] | None = None
 
     def add(self, error: InputError, *, of_input: bool = True) -> None:

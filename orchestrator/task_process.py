@@ -2,9 +2,7 @@
 
 import contextlib
 import gc
-import os
-import pickle
-import select
+import multiprocessing
 import tempfile
 import threading
 import traceback
@@ -12,16 +10,19 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from evalsweep.tasks.errors import InputError, Unsuited, summarise
 from evalsweep.workers.process import child
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+_BEGUN = "begun"
 
 
 class Call(Protocol[T_co]):
+    """This is work that can be pickled, and is done in the task process."""
+
     def run(self) -> T_co: ...
 
 
@@ -34,7 +35,7 @@ class TimedOut(CallFailed):
 
 
 class TaskProcess:
-    """Runs calls in order. The process starts with the first."""
+    """Runs calls in order. The process starts with the first, and again whenever it has died."""
 
     def __init__(self, log: Path, *, trust_remote_code: bool) -> None:
         self.log = log
@@ -43,6 +44,7 @@ class TaskProcess:
             # Some tasks take their metric from `evaluate`, which downloads its code from the hub.
             self._env["HF_EVALUATE_OFFLINE"] = "1"
         self._calls: SimpleQueue[tuple[Call[Any], Future[Any]] | None] = SimpleQueue()
+        self._replies: SimpleQueue[Any] = SimpleQueue()
         self._child: child.Child | None = None
         self._closed = False
         self._lock = threading.Lock()
@@ -61,28 +63,43 @@ class TaskProcess:
         self._calls.put(None)
 
     def _serve(self) -> None:
-        replies: SimpleQueue[Any] = SimpleQueue()
-        while item := self._calls.get():
-            call, future = item
-            with self._lock:
-                if self._closed:
-                    future.set_exception(CallFailed("the run has ended"))
-                    continue
-                try:
-                    self._child = self._child or child.Child(__name__, self.log, replies.put, self._env)
-                except OSError as error:
-                    future.set_exception(CallFailed(summarise(error)))
-                    continue
-                self._child.send(call)
-            reply = replies.get()
-            if isinstance(reply, child.Exited):
-                self._child = None
-                reply = CallFailed(f"its process died with status {reply.status}")
-            future.set_exception(reply) if isinstance(reply, Exception) else future.set_result(reply)
+        while submitted := self._calls.get():
+            call, future = submitted
+            try:
+                future.set_result(self._run(call))
+            except Exception as error:
+                future.set_exception(error)
+
+    def _run(self, call: Call[T]) -> Any:
+        reply = self._send(call)
+        if isinstance(reply, child.Exited):
+            # It died before it began the call, perhaps long ago, so the call is not to blame.
+            self._child = None
+            reply = self._send(call)
+        if not isinstance(reply, child.Exited):
+            reply = self._replies.get()
+        if isinstance(reply, child.Exited):
+            self._child = None
+            raise CallFailed(f"its process died with status {reply.status}")
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def _send(self, call: Call[T]) -> Any:
+        """Returns `_BEGUN` once the process has the call, or `Exited`."""
+        with self._lock:
+            if self._closed:
+                raise CallFailed("the run has ended")
+            try:
+                self._child = self._child or child.Child(__name__, self.log, self._replies.put, self._env)
+            except OSError as error:
+                raise CallFailed(summarise(error)) from None
+            self._child.send(call)
+        return self._replies.get()
 
 
 def _attempt(work: Callable[[], T]) -> T | Exception:
-    """The result, or an exception that the driver can unpickle without importing anything."""
+    """Returns the result, or an exception that the driver can unpickle without importing anything."""
     try:
         return work()
     except BaseException as error:
@@ -94,27 +111,29 @@ def _attempt(work: Callable[[], T]) -> T | Exception:
 
 
 def forked(work: Callable[[Path], T], timeout: float | None = None) -> T:
-    """Do the work in a copy of this process, with a scratch folder, so that it leaves no state for the next call."""
-    with tempfile.TemporaryDirectory(prefix="evalsweep-") as scratch:
-        reading, writing = os.pipe()
-        if (pid := os.fork()) == 0:
-            try:
-                child.die_with_parent()
-                gc.freeze()  # A collection would touch, and so copy, every page of the parent's libraries.
-                with os.fdopen(writing, "wb") as stream:
-                    pickle.dump(_attempt(lambda: work(Path(scratch))), stream)
-            finally:
-                os._exit(0)
-        os.close(writing)
-        with os.fdopen(reading, "rb") as stream:
-            try:
-                if not select.select([stream], [], [], timeout)[0]:
-                    _kill_tree(pid)
-                    raise TimedOut(f"it did not finish within {timeout:g} s")
-                reply: T | Exception = pickle.load(stream)
-            except (EOFError, pickle.UnpicklingError):
-                reply = CallFailed("its process died")
-        os.waitpid(pid, 0)
+    """Does the work in a copy of this process, with a scratch folder, so that it leaves no state for the next call."""
+    context = multiprocessing.get_context("fork")
+    reading, writing = context.Pipe(duplex=False)
+
+    def do_work(scratch: Path) -> None:
+        child.die_with_parent()
+        gc.freeze()  # A collection would touch, and so copy, every page of the parent's libraries.
+        writing.send(_attempt(lambda: work(scratch)))
+
+    with tempfile.TemporaryDirectory(prefix="evalsweep-") as scratch, reading:
+        process = context.Process(target=do_work, args=(Path(scratch),))
+        with writing:
+            process.start()
+        try:
+            if not reading.poll(timeout):
+                _kill_tree(cast(int, process.pid))
+                raise TimedOut(f"it did not finish within {timeout:g} s")
+            reply: T | Exception = reading.recv()
+        except (EOFError, OSError):
+            raise CallFailed("its process died") from None
+        finally:
+            process.kill()  # It would wait for any thread that the work has left running.
+            process.join()
     if isinstance(reply, Exception):
         raise reply
     return reply
@@ -127,7 +146,6 @@ def _kill_tree(pid: int) -> None:
     for process in (root, *root.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
             process.kill()
-    os.waitpid(pid, 0)
 
 
 def main() -> None:
@@ -135,6 +153,7 @@ def main() -> None:
     connection = child.connect()
     with contextlib.suppress(EOFError, OSError):
         while call := connection.recv():
+            connection.send(_BEGUN)
             connection.send(_attempt(call.run))
 
 

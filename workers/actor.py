@@ -1,4 +1,4 @@
-"""A worker: the object behind one Ray actor, which keeps one engine busy on a thread of its own."""
+"""Defines the worker, which is the object behind one Ray actor, and keeps one engine busy on a thread of its own."""
 
 import contextlib
 import dataclasses
@@ -146,7 +146,7 @@ class Worker:
         self._thread.start()
 
     def exchange(self, commands: list[Command]) -> list[Event]:
-        """Take new work, and return what has happened. Waits a moment if nothing has."""
+        """Takes new work, and returns what has happened. It waits a moment if nothing has."""
         for command in commands:
             if isinstance(command, Hash):
                 threading.Thread(target=hash_checkpoint, args=(command, self._outbox.report), daemon=True).start()
@@ -155,7 +155,7 @@ class Worker:
         return self._outbox.collect()
 
     def close(self) -> None:
-        """Let an idle engine end its own processes. The pool then kills this one."""
+        """Lets an idle engine end its own processes. The pool then kills this one."""
         self._inbox.put(None)
         self._thread.join(0 if self._outbox.unfinished or not self._engine else 2)
         self._remove_links()

@@ -1,4 +1,4 @@
-"""What the driver, the pool and the workers say to each other."""
+"""Defines what the driver, the pool and the workers say to each other: commands go out, and events come back."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Connect:
 
     address: str | None
     patience: float
-    """How many seconds to wait for a cluster that has only its head."""
+    """A cluster that has only its head is waited for this many seconds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Survey:
 
 @dataclass(frozen=True, slots=True)
 class Deadlines:
-    """In seconds."""
+    """Both are in seconds."""
 
     load: float
     stall: float
@@ -64,7 +64,7 @@ class Hash:
     job: int
     files: Mapping[str, File]
     weights: tuple[File, ...]
-    """Weight files to check against `needed`, if the driver has not."""
+    """These weight files are checked against `needed`, since the driver has not checked them."""
     needed: Mapping[str, int] | None
     prefix: str
 
@@ -73,13 +73,13 @@ class Hash:
 class Load:
     worker: int
     serial: int
-    """Comes back on every event about this engine, so that a late one is not taken for the next checkpoint's."""
+    """It comes back on every event about this engine, so that a late one is not taken for the next checkpoint's."""
     engine: str
     settings: Settings
     files: Mapping[str, File]
     digests: Mapping[str, Digest]
     swap: bool
-    """Whether the worker's engine, if it still has one, need only take the new weights."""
+    """If it is set, an engine that the worker still has need only take the new weights."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,14 +108,14 @@ class Surveyed:
 class Arranged:
     workers: int
     nodes: int
-    """How many have room for one."""
+    """This many nodes have room for a worker."""
 
 
 @dataclass(frozen=True, slots=True)
 class PoolFailed:
     error: InputError
     refused: bool
-    """Whether the user's settings are at fault."""
+    """It is set if the user's settings are at fault."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,9 +172,9 @@ class Output:
     responses: list[Response]
     failures: list[Failure]
     tokens: int
-    """Tokens that the engine computed since its last output."""
+    """The engine has computed this many since its last output."""
     unshared: int
-    """Tokens that the finished requests would have taken one by one."""
+    """The finished requests would have taken this many tokens one by one."""
     seconds: float
 
 
@@ -190,7 +190,7 @@ class Lost:
     """`refused` is the fault of the checkpoint or its settings. `node` and `bystander` are known not to be."""
     node: str | None = None
     shortage: Shortage = "work"
-    """What lacked memory, if that is the cause."""
+    """It says what lacked memory, if that is the cause."""
     remedy: str = ""
 
 

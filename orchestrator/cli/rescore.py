@@ -31,7 +31,7 @@ def rescore(
     store: StoreOption = None,
 ) -> None:
     """Score stored responses again, after a task's filter or metric has changed. It needs no checkpoint."""
-    from evalsweep.orchestrator.driver.display import Progress
+    from evalsweep.orchestrator.driver.display import Display
     from evalsweep.orchestrator.outcome import Problems
     from evalsweep.orchestrator.scoring.rescoring import Rescorer
     from evalsweep.orchestrator.store import queries, runs, upkeep
@@ -45,7 +45,7 @@ def rescore(
     folder, catalog, problems = store_folder(store), Catalog(include_path or ()), Problems()
     with contextlib.ExitStack() as resources:
         database = resources.enter_context(contextlib.closing(Database.existing(folder)))
-        display = resources.enter_context(Progress())
+        display = resources.enter_context(Display())
         stored = upkeep.named(database, Filter(model or (), checkpoint or ()), superseded_only=False)
         stored = [row for row in stored if not row.source and "speed" not in row.options]
         found = [own for name in split_commas(task) for own in catalog.resolve(name)]

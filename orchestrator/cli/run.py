@@ -49,10 +49,10 @@ def prepare(sweep: "Sweep", store: StoreOption = None, as_json: JsonOption = Fal
 
 def execute(sweep: "Sweep", store: Path | None, mode: "Mode", *, force: bool) -> tuple["Outcome", int | None]:
     from evalsweep.orchestrator.api import Run
-    from evalsweep.orchestrator.driver.display import Progress
+    from evalsweep.orchestrator.driver.display import Display
     from evalsweep.orchestrator.store import store_folder
 
-    with Progress() as display:
+    with Display() as display:
         try:
             return Run(sweep, store_folder(store), display, force=force).execute(mode)
         except InputError as error:

@@ -5,7 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
-from evalsweep.orchestrator.driver.progress import JobProgress
+from evalsweep.orchestrator.driver.jobs import JobState, Stage
+from evalsweep.orchestrator.driver.meter import Meter
 from evalsweep.orchestrator.text import duration, labelled, printable
 
 if TYPE_CHECKING:
@@ -16,15 +17,15 @@ _LINE_SECONDS = 30
 _MOST_ROWS = 16
 
 
-class Progress:
+class Display:
     def __init__(self, *, enabled: bool = True) -> None:
         self._enabled = enabled
         self._terminal = enabled and sys.stderr.isatty()
         self._live: Live | None = None
-        self._states: dict[int, str] = {}
+        self._printed_stages: dict[int, Stage] = {}
         self._last_line = time.monotonic()
         self.shown: set[str] = set()
-        """The problems that have been printed."""
+        """These problems have been printed."""
 
     def __enter__(self) -> Self:
         return self
@@ -49,20 +50,22 @@ class Progress:
         self.shown.add(text)
         self._print(labelled("error", text))
 
-    def show(self, jobs: Sequence[JobProgress]) -> None:
+    def show(self, jobs: Sequence[JobState]) -> None:
         if self._terminal:
             self._draw(_table(jobs))
             return
         due = time.monotonic() - self._last_line > _LINE_SECONDS
-        for number, job in enumerate(jobs):
-            changed = self._states.get(number) != job.state
-            if job.state in ("loading", "running") and (changed or due):
-                self._print(", ".join(filter(None, [f"{job.label}: {job.state}", *_figures(job)])))
-            elif job.state == "done" and changed and (number in self._states or job.tokens):
+        for job in jobs:
+            changed = self._printed_stages.get(job.number) is not job.stage
+            has_computed = job.number in self._printed_stages or job.meter.tokens_computed
+            if job.stage in (Stage.LOADING, Stage.RUNNING) and (changed or due):
+                self._print(", ".join(filter(None, [f"{job.label}: {job.stage}", *_figures(job.meter)])))
+            elif job.stage is Stage.DONE and changed and has_computed:
                 self._print(f"{job.label}: done")
             else:
                 continue
-            self._states[number], self._last_line = job.state, time.monotonic()
+            self._printed_stages[job.number] = job.stage
+            self._last_line = time.monotonic()
 
     def _print(self, text: str) -> None:
         if self._live:
@@ -81,16 +84,16 @@ class Progress:
         self._live.update(content)
 
 
-def _figures(job: JobProgress) -> list[str]:
-    computed, answered = job.rates()
+def _figures(meter: Meter) -> list[str]:
+    rates = meter.rates()
     return [
-        f"{job.done:,}/{job.total:,} requests",
-        f"{computed:,.0f} tokens/s" if computed else "",
-        f"{duration(job.tokens_left / answered)} left" if answered else "",
+        f"{meter.done:,}/{meter.total:,} requests",
+        f"{rates.computed:,.0f} tokens/s" if rates.computed else "",
+        f"{duration(meter.tokens_left / rates.answered)} left" if rates.answered else "",
     ]
 
 
-def _table(jobs: Sequence[JobProgress]) -> "RenderableType":
+def _table(jobs: Sequence[JobState]) -> "RenderableType":
     from rich.console import Group
     from rich.progress_bar import ProgressBar
     from rich.table import Column, Table
@@ -98,13 +101,13 @@ def _table(jobs: Sequence[JobProgress]) -> "RenderableType":
 
     figures = [Column(justify="right", no_wrap=True) for _ in range(3)]
     table = Table.grid(Column(overflow="fold"), Column(no_wrap=True), Column(), *figures, padding=(0, 1))
-    active = [job for job in jobs if job.state in ("hashing", "loading", "running")]
+    active = [job for job in jobs if job.stage in (Stage.HASHING, Stage.LOADING, Stage.RUNNING, Stage.SCORING)]
     for job in jobs if len(jobs) <= _MOST_ROWS else active[:_MOST_ROWS]:
-        count, *rates = _figures(job)
-        bar = ProgressBar(job.total, job.done, width=12)
-        table.add_row(Text(printable(job.label)), job.state, bar, count.removesuffix(" requests"), *rates)
-    finished = sum(job.state in ("done", "failed") for job in jobs)
+        count, *rates = _figures(job.meter)
+        bar = ProgressBar(job.meter.total, job.meter.done, width=12)
+        table.add_row(Text(printable(job.label)), job.stage, bar, count.removesuffix(" requests"), *rates)
+    finished = sum(job.has_ended for job in jobs)
     summary = f"{finished} of {len(jobs)} checkpoints finished" if jobs else "waiting for a checkpoint"
-    if rate := sum(job.rates()[1] for job in jobs):
-        summary += f", about {duration(sum(job.tokens_left for job in jobs) / rate)} left"
+    if rate := sum(job.meter.rates().answered for job in jobs):
+        summary += f", about {duration(sum(job.meter.tokens_left for job in jobs) / rate)} left"
     return Group(table, Text(summary, style="dim"))

@@ -1,70 +1,187 @@
-"""A run's jobs from their admission to their end, when their leases and staged copies are given up."""
+"""Owns the state of a run's jobs, from their admission to their end.
 
-from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
-from evalsweep.orchestrator.driver.claims import Claims
-from evalsweep.orchestrator.driver.progress import Tally
+    WAITING ──► LOADING ──► RUNNING ──► SCORING ──► DONE or FAILED
+      ▲ │
+      │ ▼
+    HASHING or ELSEWHERE
+
+A job with nothing to compute, or one that is given up, goes straight to SCORING.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+from evalsweep.orchestrator.driver.meter import Meter
 from evalsweep.orchestrator.outcome import Problems
-from evalsweep.orchestrator.plan.jobs import Job, about
-from evalsweep.orchestrator.scoring.recorder import Recorder
-from evalsweep.orchestrator.store import sightings
+from evalsweep.orchestrator.plan.jobs import Job, PlannedResult, about
+from evalsweep.orchestrator.plan.pending import PendingRequests
+from evalsweep.orchestrator.scheduler.recovery import JobFaults
+from evalsweep.orchestrator.scoring.recorder import JobResults
+from evalsweep.orchestrator.store import leases, sightings
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.watch import staging
+from evalsweep.tasks.errors import InputError
 
 
-class Roster:
-    def __init__(self, database: Database, recorder: Recorder, tally: Tally, problems: Problems) -> None:
+class Stage(StrEnum):
+    WAITING = auto()
+    """It waits for a worker."""
+    HASHING = auto()
+    """Its weights are being hashed, on the node that will load them."""
+    ELSEWHERE = auto()
+    """Another run that shares the store has the lease on its weights."""
+    LOADING = auto()
+    """Its pending requests are queued, and no engine has loaded it yet."""
+    RUNNING = auto()
+    SCORING = auto()
+    """It needs no more of any worker. It keeps its lease, or another run would score its tasks a second time."""
+    DONE = auto()
+    FAILED = auto()
+
+
+_NEXT_STAGES = {
+    Stage.WAITING: {Stage.HASHING, Stage.ELSEWHERE, Stage.LOADING, Stage.SCORING},
+    Stage.HASHING: {Stage.WAITING},
+    Stage.ELSEWHERE: {Stage.WAITING},
+    Stage.LOADING: {Stage.RUNNING, Stage.SCORING},
+    Stage.RUNNING: {Stage.SCORING},
+    Stage.SCORING: {Stage.DONE, Stage.FAILED},
+}
+
+
+@dataclass(slots=True, eq=False)
+class JobState:
+    """This is all that changes about a job during a run. The scheduler holds only its place and its queue."""
+
+    number: int
+    """The scheduler and the workers know the job by this number."""
+    job: Job
+    meter: Meter
+    faults: JobFaults
+    results: JobResults
+    stage: Stage = Stage.WAITING
+    pending: PendingRequests | None = None
+    """It is set while the job is loading or running."""
+    has_lease: bool = False
+    silent_seconds: float = 0
+    """While the job is hashing, this is the time since one of its files was finished."""
+    failures: dict[PlannedResult, list[str]] = field(default_factory=dict)
+    """It has the reason of each failed request, by the task that lacks its response."""
+    error: InputError | None = None
+    """It says why the job was given up."""
+
+    def enter(self, stage: Stage) -> None:
+        assert stage is self.stage or stage in _NEXT_STAGES[self.stage], f"a job that is {self.stage} cannot be {stage}"
+        self.stage = stage
+
+    @property
+    def label(self) -> str:
+        return self.job.checkpoint.label
+
+    @property
+    def has_ended(self) -> bool:
+        return self.stage in (Stage.DONE, Stage.FAILED)
+
+    @property
+    def is_replaced(self) -> bool:
+        """A job is replaced when its checkpoint is written again during a watch."""
+        return self.results.successor is not None
+
+    @property
+    def owes_results(self) -> bool:
+        return not self.is_replaced and not (self.has_ended and self.results.are_complete)
+
+
+class ActiveJobs:
+    """Admits jobs and ends them, together with what they hold in the store: a lease, and perhaps a staged copy."""
+
+    def __init__(self, database: Database, run_id: int, problems: Problems) -> None:
         self._database = database
-        self._recorder = recorder
-        self._tally = tally
+        self._run_id = run_id
         self._problems = problems
-        self._closed: set[int] = set()
-        """Of which some task may still be being scored."""
-        self._unfinished: dict[tuple[str, str], set[int]] = {}
-        """By the checkpoint's names."""
-        self._faults: dict[int, str] = {}
-        self._replaced: set[int] = set()
-        self.jobs: list[Job] = []
-        self.active: set[int] = set()
-        """Those that are not closed."""
-        self.claims = Claims(database, tally.run_id)
+        self._unended: dict[int, JobState] = {}
+        self._by_checkpoint: dict[tuple[str, str], list[JobState]] = defaultdict(list)
+        self.all: list[JobState] = []
 
-    def admit(self, job: Job, replaces: Job | None) -> int:
-        """A job `replaces` that of the files which the checkpoint had before."""
-        number = len(self.jobs)
-        self.jobs.append(job)
-        self.active.add(number)
-        unfinished = self._unfinished.setdefault((job.checkpoint.model, job.checkpoint.name), set())
-        unfinished.add(number)
+    def __getitem__(self, number: int) -> JobState:
+        return self.all[number]
+
+    def at(self, *stages: Stage) -> list[JobState]:
+        return [state for state in self._unended.values() if state.stage in stages]
+
+    @property
+    def have_work(self) -> bool:
+        return any(state.stage is not Stage.SCORING or state.results.scoring for state in self._unended.values())
+
+    @property
+    def are_being_scored(self) -> bool:
+        return any(state.results.scoring for state in self._unended.values())
+
+    def result_ids(self) -> list[int]:
+        return [result for state in self.all for result in state.results.current_ids()]
+
+    def admit(self, job: Job, replaces: Job | None) -> JobState:
+        """Adds a job. It `replaces` the job of the files that its checkpoint had before, if there was one."""
+        number = len(self.all)
+        state = JobState(number, job, Meter(job.requests, job.tokens), JobFaults(number), JobResults(job))
         if replaces:
-            self._replaced.add(old := self.jobs.index(replaces))
-            self._problems.withdraw(self._faults.pop(old, ""))
-            unfinished.discard(old)
-            self._recorder.successors[replaces] = job
-        self._tally.admitted(job)
-        return number
+            earlier = next(other for other in self.all if other.job is replaces)
+            earlier.results.successor = state.results
+            if earlier.error:
+                self._problems.withdraw(earlier.error)
+        self.all.append(state)
+        self._unended[number] = state
+        self._by_checkpoint[job.checkpoint.model, job.checkpoint.name].append(state)
+        return state
 
-    def fail(self, number: int, reason: str, *, of_input: bool) -> None:
-        self._tally.abandoned(number)
-        if number not in self._replaced:
-            self._faults[number] = about(self.jobs[number].checkpoint, reason)
-            self._problems.add(self._faults[number], of_input=of_input)
+    def take_lease(self, state: JobState) -> str | None:
+        """If another run has the job's lease, returns who that is. `take_freed` then tells when to try again."""
+        holder = leases.take(self._database, self._run_id, state.job.response_keys)
+        if holder:
+            state.enter(Stage.ELSEWHERE)
+        else:
+            state.has_lease = True
+        return holder
 
-    def close(self, number: int) -> None:
-        self.active.discard(number)
-        self._closed.add(number)
-        self._tally.closed(number)
+    def take_freed(self) -> list[JobState]:
+        """Returns the jobs whose lease another run has let go. They wait for a worker again."""
+        elsewhere = self.at(Stage.ELSEWHERE)
+        held = leases.held_by_others(self._database, self._run_id) if elsewhere else set()
+        freed = [state for state in elsewhere if state.job.response_keys not in held]
+        for state in freed:
+            state.enter(Stage.WAITING)
+        return freed
 
-    def settle(self) -> None:
-        """End the closed jobs whose scoring is over. Before that, another run would score them a second time."""
-        done: list[Checkpoint] = []
-        for number in [own for own in self._closed if self.jobs[own] not in self._recorder.scoring]:
-            job = self.jobs[number]
-            self._closed.remove(number)
-            self.claims.release(number)
-            if self._recorder.has_all(job) or number in self._replaced:
-                unfinished = self._unfinished[job.checkpoint.model, job.checkpoint.name]
-                unfinished.discard(number)
-                if all(self.jobs[other].checkpoint.copy != job.checkpoint.copy for other in unfinished):
-                    staging.unstage(self._database, job)
-                done += [] if unfinished else [job.checkpoint]
-        sightings.finish(self._database, done)
+    def report_given_up(self, state: JobState, error: InputError, *, of_input: bool) -> None:
+        if not state.is_replaced:
+            state.error = about(state.job.checkpoint, error)
+            self._problems.add(state.error, of_input=of_input)
+
+    def end_scored(self) -> None:
+        """Ends the jobs whose scoring is over."""
+        finished = []
+        for state in self.at(Stage.SCORING):
+            if state.results.scoring:
+                continue
+            state.enter(Stage.FAILED if state.meter.failed else Stage.DONE)
+            del self._unended[state.number]
+            self._release_lease(state)
+            if state.owes_results:
+                continue
+            # A sweep can name one checkpoint twice, with other settings.
+            checkpoint = state.job.checkpoint
+            owing = [other for other in self._by_checkpoint[checkpoint.model, checkpoint.name] if other.owes_results]
+            if all(other.job.checkpoint.copy != checkpoint.copy for other in owing):
+                staging.unstage(self._database, state.job)
+            if not owing:
+                finished.append(checkpoint)
+        sightings.finish(self._database, finished)
+
+    def _release_lease(self, state: JobState) -> None:
+        if not state.has_lease:
+            return
+        # Copies of one checkpoint share a lease.
+        keys = state.job.response_keys
+        if not any(other.has_lease and other.job.response_keys == keys for other in self._unended.values()):
+            leases.release(self._database, self._run_id, keys)

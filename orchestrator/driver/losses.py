@@ -1,22 +1,32 @@
-"""Deals with a lost engine: applies the recovery's verdict, and puts it into words."""
+"""Deals with a lost worker: has its requests sent again, applies `Recovery`'s verdict, and tells the user.
 
+`Scheduler.requeue` puts the requests back at the front of their job's queue, and the loop's next `Send` hands them to
+another engine. After a crash they go by way of `Recovery.crashed`, which first looks for a request that is to blame.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from evalsweep.orchestrator.driver.progress import Tally
-from evalsweep.orchestrator.driver.workers import Crew
-from evalsweep.orchestrator.plan.jobs import Job
+from evalsweep.orchestrator.driver.jobs import JobState
+from evalsweep.orchestrator.driver.progress import Progress
+from evalsweep.orchestrator.driver.workers import WorkerStates
 from evalsweep.orchestrator.scheduler.recovery import Recovery, Verdict
 from evalsweep.orchestrator.scheduler.scheduler import Scheduler
+from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Failure
 from evalsweep.workers.messages import Lost
+
+_LEFT_TO_OTHERS = "leaving the work to the others"
 
 
 @dataclass(frozen=True, slots=True)
 class Damage:
+    """This is what a loss costs its job. Usually it costs nothing."""
+
     failures: list[Failure] = field(default_factory=list)
-    fatal: str | None = None
-    """Why the job is given up."""
+    fatal: InputError | None = None
+    """If it is set, the job is given up with this error."""
     of_input: bool = False
 
 
@@ -24,102 +34,112 @@ class Damage:
 class Losses:
     scheduler: Scheduler
     recovery: Recovery
-    crew: Crew
+    workers: WorkerStates
+    progress: Progress
+    notice: Callable[[str], None]
     log: Path
-    tally: Tally
 
-    def notice(self, text: str) -> None:
-        self.tally.display.notice(text)
-
-    def handle(self, number: int, job: Job, event: Lost) -> Damage:
-        worker, label = event.worker, job.checkpoint.label
-        cause = _cause(event.reason)
+    def engine_lost(self, state: JobState, event: Lost) -> Damage:
+        worker = event.worker
         if event.cause == "hang":
-            words = self.crew.last_words(worker, self.log)
-            tail = "\n  ".join(["Its log ends:", *words]) if words else "It logged nothing."
-            self.notice(f"worker {worker} hung on {label} ({cause}), and was killed. {tail}")
-        if event.during == "load" and event.cause not in ("node", "bystander"):
-            return self._not_loaded(number, job, event, cause)
-        if event.cause == "bystander":
-            self.scheduler.lost(worker)
-        elif event.cause == "node":
-            self.scheduler.lost(worker)
-            self.notice(f"worker {worker} lost its node; its work on {label} goes to others.")
+            lines = self.workers.last_log_lines(worker, self.log)
+            tail = "\n  ".join(["Its log ends:", *lines]) if lines else "It logged nothing."
+            self.notice(f"worker {worker} hung on {state.label} ({_reason(event)}), and was killed. {tail}")
+        if event.cause in ("node", "bystander"):
+            self.scheduler.requeue(worker)
+            if event.cause == "node":
+                self.notice(f"worker {worker} lost its node; its work on {state.label} goes to others.")
+        elif event.during == "load":
+            self.scheduler.requeue(worker)
+            return self._refused(state, event) if event.cause == "refused" else self._not_loaded(state, event)
         elif event.during == "swap":
-            self.scheduler.lost(worker)
-            self.notice(f"{label} could not be swapped in ({cause}); starting a new engine.")
-            self.tally.fell_back("weight_swap", label, cause)
-        elif event.cause == "memory" and self._replan(job, event):
-            self.scheduler.lost(worker)
+            self.scheduler.requeue(worker)
+            self.notice(f"{state.label} could not be swapped in ({_reason(event)}); starting a new engine.")
+            self.progress.fell_back("weight_swap", state.label, _reason(event))
+        elif event.cause == "memory" and self._try_with_less_memory(state, event):
+            self.scheduler.requeue(worker)
         else:
-            return self._crashed(number, job, event, cause)
+            return self._crashed(state, event)
         return Damage()
 
-    def _crashed(self, number: int, job: Job, event: Lost, cause: str) -> Damage:
-        verdict, convicted = self.recovery.crashed(number, event.worker)
-        if verdict == Verdict.give_up:
-            times = self.recovery.crashes[number]
-            return Damage(fatal=f"its engine failed {times} times ({cause}).\nSee {self.log}, then run again.")
-        if event.cause != "hang":
-            then = "leaving the work to the others" if verdict == Verdict.bench else "starting another"
-            self.notice(f"worker {event.worker} failed on {job.checkpoint.label} ({cause}); {then}.")
-        return Damage([Failure(unit.key, f"sample {unit.sample} ends the engine: {cause}") for unit in convicted])
-
-    def unread(self, number: int, job: Job, fault: str, node: str | None) -> Damage:
-        """For a job whose files could not be hashed."""
-        if (worker := self.scheduler.unhashed(number)) is None:
+    def not_hashed(self, state: JobState, fault: InputError, node: str | None) -> Damage:
+        if (worker := self.scheduler.unhashed(state.number)) is None:
             return Damage()
-        if job.is_gone() or self.recovery.could_not_take(number, worker, node, 1) == Verdict.give_up:
+        if self._is_hopeless(state, worker, node):
             return Damage(fatal=fault, of_input=True)
-        self.notice(f"worker {worker} could not read {job.checkpoint.label} ({_cause(fault)}); trying another.")
+        self.notice(f"worker {worker} could not read {state.label} ({fault.cause.rstrip('.')}); trying another.")
         return Damage()
 
-    def _refused(self, number: int, job: Job, event: Lost, cause: str) -> Damage:
-        worker, then = event.worker, "leaving the work to the others"
-        self.scheduler.bar_joining(number)
-        if self.scheduler.is_served(number):  # Such as a checkpoint that has been deleted since.
-            then = "the engines that have it finish it"
-        elif job.is_gone() or self.recovery.could_not_take(number, worker, event.node, 1) == Verdict.give_up:
-            return Damage(fatal=event.reason, of_input=True)
-        self.notice(f"worker {worker} could not load {job.checkpoint.label} ({cause}); {then}.")
-        return Damage()
-
-    def _not_loaded(self, number: int, job: Job, event: Lost, cause: str) -> Damage:
-        worker, label = event.worker, job.checkpoint.label
-        self.scheduler.lost(worker)
-        if event.cause == "refused":
-            return self._refused(number, job, event, cause)
-        # One worker without memory may only have lost its GPU to another program.
-        doubted = self.scheduler.available < 2 or self.recovery.failed_on[number]
-        if event.cause == "memory" and doubted and not self.scheduler.is_served(number) and self._replan(job, event):
-            self.recovery.failed(number)
-            return Damage()
-        verdict = self.recovery.could_not_take(number, worker, event.node)
+    def _crashed(self, state: JobState, event: Lost) -> Damage:
+        verdict, blamed = self.recovery.crashed(state.faults, event.worker)
+        reason = _reason(event)
         if verdict == Verdict.give_up:
-            remedies = {
-                "memory": "Raise tensor_parallel_size, or lower max_model_len. ",
-                "hang": "Raise --load-timeout. ",
-            }
-            if event.shortage == "taken":
-                remedies["memory"] = "End what else runs on the GPU, or lower gpu_memory_utilization. "
-            remedy = f"{remedies.get(event.cause, '')}The log {self.log} has the details."
-            return Damage(fatal=f"it could not be loaded ({cause}).\n{remedy}", of_input=event.cause != "hang")
+            cause = f"its engine failed {state.faults.crashes} times ({reason})."
+            return Damage(fatal=InputError(cause, f"See {self.log}, then run again."))
         if event.cause != "hang":
-            then = "leaving the work to the others" if verdict == Verdict.bench else "trying again"
-            self.notice(f"worker {worker} could not load {label} ({cause}); {then}.")
+            next_step = _LEFT_TO_OTHERS if verdict == Verdict.suspend else "starting another"
+            self.notice(f"worker {event.worker} failed on {state.label} ({reason}); {next_step}.")
+        return Damage(
+            [Failure(request.key, f"sample {request.sample} ends the engine: {reason}") for request in blamed]
+        )
+
+    def _refused(self, state: JobState, event: Lost) -> Damage:
+        self.scheduler.forbid_joining(state.number)
+        if self.scheduler.is_loaded(state.number):  # Its files may have been deleted since another engine read them.
+            next_step = "the engines that have it finish it"
+        elif self._is_hopeless(state, event.worker, event.node):
+            return Damage(fatal=InputError(event.reason, event.remedy), of_input=True)
+        else:
+            next_step = _LEFT_TO_OTHERS
+        self.notice(f"worker {event.worker} could not load {state.label} ({_reason(event)}); {next_step}.")
         return Damage()
 
-    def _replan(self, job: Job, event: Lost) -> bool:
-        if retries := self.recovery.lacked_memory(job.kin, self.crew.memory_plan_of(event.worker), event.shortage):
-            batch = f"1/{2 ** self.recovery.memory_plans[job.kin].shrink} of the batch"
-            trial = {
-                "work": batch,
-                "cache": f"{batch}, to leave room for vLLM's cache",
-                "taken": "a smaller share of its GPU, which is partly taken",
-            }[event.shortage]
-            self.notice(f"worker {event.worker} ran out of memory on {job.checkpoint.label}; trying {trial}.")
-        return retries
+    def _is_hopeless(self, state: JobState, worker: int, node: str | None) -> bool:
+        """Tells whether a job that one node has refused is to be given up, rather than tried on another."""
+        return state.job.is_gone() or self.recovery.could_not_take(state.faults, worker, node, 1) == Verdict.give_up
+
+    def _not_loaded(self, state: JobState, event: Lost) -> Damage:
+        # One worker without memory may only have lost its GPU to another program.
+        job_is_too_large = (
+            event.cause == "memory"
+            and (self.scheduler.available < 2 or state.faults.failed_nodes)
+            and not self.scheduler.is_loaded(state.number)
+        )
+        if job_is_too_large and self._try_with_less_memory(state, event):
+            self.recovery.resume_workers(state.number)
+            return Damage()
+        verdict = self.recovery.could_not_take(state.faults, event.worker, event.node)
+        if verdict == Verdict.give_up:
+            remedy = f"{_load_remedy(event)} The log {self.log} has the details.".lstrip()
+            error = InputError(f"it could not be loaded ({_reason(event)}).", remedy)
+            return Damage(fatal=error, of_input=event.cause != "hang")
+        if event.cause != "hang":
+            next_step = _LEFT_TO_OTHERS if verdict == Verdict.suspend else "trying again"
+            self.notice(f"worker {event.worker} could not load {state.label} ({_reason(event)}); {next_step}.")
+        return Damage()
+
+    def _try_with_less_memory(self, state: JobState, event: Lost) -> bool:
+        """Changes the memory plan of the job's engines. Returns False if there is no other plan to try."""
+        setup_key = state.job.setup_key
+        if not self.recovery.lacked_memory(setup_key, self.workers[event.worker].memory, event.shortage):
+            return False
+        batch = f"1/{2 ** self.recovery.memory_plans[setup_key].shrink} of the batch"
+        plan = {
+            "work": batch,
+            "cache": f"{batch}, to leave room for vLLM's cache",
+            "taken": "a smaller share of its GPU, which is partly taken",
+        }[event.shortage]
+        self.notice(f"worker {event.worker} ran out of memory on {state.label}; trying {plan}.")
+        return True
 
 
-def _cause(message: str) -> str:
-    return message.partition("\n")[0].rstrip(".")
+def _load_remedy(event: Lost) -> str:
+    if event.cause == "memory" and event.shortage == "taken":
+        return "End what else runs on the GPU, or lower gpu_memory_utilization."
+    if event.cause == "memory":
+        return "Raise tensor_parallel_size, or lower max_model_len."
+    return "Raise --load-timeout." if event.cause == "hang" else ""
+
+
+def _reason(event: Lost) -> str:
+    return event.reason.rstrip(".")

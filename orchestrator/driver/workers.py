@@ -1,4 +1,4 @@
-"""The driver's view of its workers: what each has loaded, which are idle, and what each last wrote to the log."""
+"""Keeps track of the workers: where each runs, what it has loaded, and how long it has been idle."""
 
 import dataclasses
 import itertools
@@ -7,9 +7,11 @@ import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from evalsweep.orchestrator.cluster import Cluster
-from evalsweep.orchestrator.driver.progress import Tally
+from evalsweep.orchestrator.driver.jobs import ActiveJobs, JobState
+from evalsweep.orchestrator.driver.progress import Progress
 from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.scheduler.recovery import MemoryPlan
 from evalsweep.orchestrator.scheduler.scheduler import Scheduler
@@ -20,85 +22,117 @@ _TAIL_LINES = 10
 
 
 @dataclass(slots=True)
-class _Member:
+class WorkerState:
+    node: str | None = None
     pid: int | None = None
     serial: int | None = None
-    """Of its latest load."""
-    family: str | None = None
-    """What its engine could take the weights of."""
-    kin: str | None = None
+    """It is the serial number of the worker's latest load."""
+    setup_key: str | None = None
+    swap_key: str | None = None
+    """Its engine can take the weights of any job that has this `Job.swap_key`."""
     memory: MemoryPlan = field(default_factory=MemoryPlan)
+    held_since: float | None = None
+    """It has held its devices since its first load, at this time."""
     idle_since: float | None = None
 
 
-class Crew:
-    def __init__(self, cluster: Cluster, scheduler: Scheduler, tally: Tally, *, swap: bool, idle: float) -> None:
+class WorkerStates:
+    def __init__(
+        self, cluster: Cluster, scheduler: Scheduler, jobs: ActiveJobs, progress: Progress, *, swap: bool
+    ) -> None:
         self._cluster = cluster
         self._scheduler = scheduler
-        self._tally = tally
+        self._jobs = jobs
+        self._progress = progress
         self._swap = swap
-        self._idle = idle
-        self._members: dict[int, _Member] = {}
+        self._states: dict[int, WorkerState] = {}
         self._serials = itertools.count(1)
+        self._seconds_of_lost = 0.0
+
+    def __getitem__(self, worker: int) -> WorkerState:
+        return self._states[worker]
 
     @property
-    def has_started(self) -> bool:
-        return any(member.pid for member in self._members.values())
+    def any_has_started(self) -> bool:
+        return any(state.pid for state in self._states.values())
+
+    @property
+    def held_seconds(self) -> float:
+        now = time.monotonic()
+        return self._seconds_of_lost + sum(
+            now - state.held_since for state in self._states.values() if state.held_since
+        )
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Returns the started workers as `evalsweep status` lists them."""
+        rows = []
+        for worker, state in sorted(self._states.items()):
+            if state.pid:
+                number = self._scheduler.job_of(worker)
+                checkpoint = None if number is None else self._jobs[number].label
+                rows.append({"node": state.node, "pid": state.pid, "checkpoint": checkpoint})
+        return rows
 
     def started(self, event: messages.Started) -> None:
         self._scheduler.grow(event.worker + 1)
         self._scheduler.arrived(event.worker)
-        self._members.setdefault(event.worker, _Member()).pid = event.pid
-        self._tally.started(event)
+        state = self._states.setdefault(event.worker, WorkerState())
+        state.node = event.node
+        state.pid = event.pid
+        self._progress.started(event)
 
     def load(self, worker: int, job: Job, memory: MemoryPlan) -> None:
-        member = self._members.setdefault(worker, _Member())
-        swap = self._swap and job.family is not None and (member.family, member.memory) == (job.family, memory)
-        if self._swap and member.kin == job.kin and (obstacle := job.swap_obstacle):
-            self._tally.fell_back("weight_swap", job.checkpoint.label, obstacle)
-        member.serial, member.family, member.kin, member.memory = next(self._serials), job.family, job.kin, memory
+        state = self._states.setdefault(worker, WorkerState())
+        swap = self._swap and job.swap_key is not None and (state.swap_key, state.memory) == (job.swap_key, memory)
+        if self._swap and state.setup_key == job.setup_key and (obstacle := job.swap_obstacle):
+            self._progress.fell_back("weight_swap", job.checkpoint.label, obstacle)
+        state.serial = next(self._serials)
+        state.setup_key = job.setup_key
+        state.swap_key = job.swap_key
+        state.memory = memory
+        state.held_since = state.held_since or time.monotonic()
         settings = dataclasses.replace(
             job.engine.settings, shrink=memory.shrink, headroom=memory.headroom, worker=worker
         )
         self._cluster.send(
-            messages.Load(worker, member.serial, job.engine.name, settings, job.layout.files, job.digests, swap)
+            messages.Load(worker, state.serial, job.engine.name, settings, job.layout.files, job.digests, swap)
         )
 
-    def job_of(self, event: messages.Loaded | messages.Output | messages.Lost) -> int | None:
-        """None for a late event of an engine that is no longer wanted."""
-        member = self._members.get(event.worker)
-        return self._scheduler.job_of(event.worker) if member and member.serial == event.serial else None
+    def job_of(self, event: messages.Loaded | messages.Output | messages.Lost) -> JobState | None:
+        """Returns the job that the event is about, or None for a late event of an engine that is no longer wanted."""
+        state = self._states.get(event.worker)
+        number = self._scheduler.job_of(event.worker) if state and state.serial == event.serial else None
+        return None if number is None else self._jobs[number]
 
-    def memory_plan_of(self, worker: int) -> MemoryPlan:
-        return self._members[worker].memory
+    def forget(self, worker: int, serial: int | None = None) -> None:
+        """Forgets a worker that has ended, unless it has been sent a newer load than this one, which starts another."""
+        state = self._states.get(worker)
+        if state and serial in (None, state.serial):
+            del self._states[worker]
+            if state.held_since:
+                self._seconds_of_lost += time.monotonic() - state.held_since
 
-    def lost(self, worker: int, serial: int | None = None) -> None:
-        """Unless it has been sent a newer load than this one, which starts another engine."""
-        if worker in self._members and serial in (None, self._members[worker].serial):
-            del self._members[worker]
-            self._tally.lost(worker)
-
-    def abandon(self, job: int) -> None:
-        """Engines that still hold its requests must not be given other weights."""
-        for worker, member in self._members.items():
+    def forbid_swaps_from(self, job: int) -> None:
+        """Engines that still hold the requests of a job that is given up must not be given other weights."""
+        for worker, state in self._states.items():
             if self._scheduler.job_of(worker) == job:
-                member.family = None
+                state.swap_key = None
 
-    def release_idle(self) -> None:
+    def release_idle(self, after_seconds: float) -> None:
         now = time.monotonic()
-        for worker, member in list(self._members.items()):
-            member.idle_since = (member.idle_since or now) if self._scheduler.is_idle(worker) else None
-            if member.idle_since and now - member.idle_since >= self._idle:
+        for worker, state in list(self._states.items()):
+            state.idle_since = (state.idle_since or now) if self._scheduler.is_idle(worker) else None
+            if state.idle_since and now - state.idle_since >= after_seconds:
                 self._cluster.send(messages.Release(worker))
-                self.lost(worker)
+                self.forget(worker)
 
-    def last_words(self, worker: int, log: Path) -> list[str]:
-        """Ray puts the worker's process id before each line that it copies to the log."""
-        own = re.compile(rf"\(\w+ pid={self._members[worker].pid}[,)]\S*( ip=\S+)? (.*\S)")
+    def last_log_lines(self, worker: int, log: Path) -> list[str]:
+        # Ray puts the worker's process id before each line that it copies to the log.
+        line_of_worker = re.compile(rf"\(\w+ pid={self._states[worker].pid}[,)]\S*( ip=\S+)? (.*\S)")
         try:
             with log.open("rb") as stream:
                 stream.seek(max(0, stream.seek(0, os.SEEK_END) - _TAIL_BYTES))
                 text = re.sub(r"\x1b\[[\d;]*m", "", stream.read().decode(errors="replace"))
         except OSError:
             return []
-        return [match[2][:200] for match in own.finditer(text)][-_TAIL_LINES:]
+        return [match[2][:200] for match in line_of_worker.finditer(text)][-_TAIL_LINES:]

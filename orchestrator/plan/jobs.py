@@ -1,4 +1,4 @@
-"""A job: one checkpoint, with all that the sweep wants of it."""
+"""Defines a job, which is one checkpoint with all that the sweep wants of it."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,7 +26,7 @@ _SWAPPABLE |= {"corrections"}
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PlannedResult:
-    """One result that a job is to have: a task's, or a group's average."""
+    """This is one result that a job is to have: a task's, or a group's average."""
 
     task: Task | Group
     task_hash: str
@@ -41,27 +41,33 @@ class PlannedResult:
 
     @property
     def window(self) -> int | None:
-        return self.prepared.window if self.prepared else next((own.window for own in self.members if own.window), None)
+        if self.prepared:
+            return self.prepared.window
+        return next((member.window for member in self.members if member.window), None)
+
+    @property
+    def keys(self) -> tuple[str, str]:
+        return self.task_hash, self.variant
 
 
 @dataclass(eq=False)
 class Job:
-    """One checkpoint, with all of its tasks."""
+    """This is what is planned for one checkpoint. How far a run has come with it is in the driver's `JobState`."""
 
     checkpoint: Checkpoint
     arguments: Arguments
     layout: Layout
     digests: dict[str, Digest]
-    """Those known so far. The weights are hashed just before the job's turn."""
+    """These are the digests known so far. The weights are hashed just before the job's turn."""
     facts: Facts
     tokenizer: TokenizerSource
     serving: Serving | None = None
     limits: Limits = field(default_factory=Limits)
-    items: list[PlannedResult] = field(default_factory=list)
+    results: list[PlannedResult] = field(default_factory=list)
     """Every group follows its members."""
     engine: EngineChoice = field(init=False)
     originals: dict[str, tuple[File, Stamp]] = field(default_factory=dict)
-    """For each file that is staged, its original, with the stamp that this had just afterwards."""
+    """For each file that is staged, it has the original, and the stamp that this had just afterwards."""
 
     @property
     def hashed(self) -> bool:
@@ -73,38 +79,45 @@ class Job:
         return fingerprint(self.digests)
 
     @property
+    def response_keys(self) -> tuple[str, str]:
+        """Jobs that have these in common share their responses, as the copies of a checkpoint do."""
+        return self.fingerprint, self.engine.key
+
+    @property
     def requests(self) -> int:
-        return sum(item.requests for item in self.items)
+        return sum(planned.requests for planned in self.results)
 
     @property
     def tokens(self) -> int:
-        return sum(item.prepared.tokens for item in self.items if item.prepared)
+        return sum(planned.prepared.tokens for planned in self.results if planned.prepared)
 
     @cached_property
-    def kin(self) -> str:
-        """Equal for checkpoints that differ only in their weights."""
+    def setup_key(self) -> str:
+        """It is equal for checkpoints that differ only in their weights."""
         small = {name: self.digests[name].sha256 for name in self.layout.small}
         return digest([self.engine.key, repr(self.engine.settings), small])
 
     @cached_property
-    def family(self) -> str | None:
-        """Equal for hashed checkpoints that one live engine is known to swap between correctly."""
+    def swap_key(self) -> str | None:
+        """It is equal for hashed checkpoints that one live engine is known to swap between correctly."""
         if not engine_class(self.engine.name).swaps or self.swap_obstacle:
             return None
         if self.layout.adapter:
-            return digest([self.kin, [self.digests[name].sha256 for name in self.layout.weights]])
-        return self.kin
+            return digest([self.setup_key, [self.digests[name].sha256 for name in self.layout.weights]])
+        return self.setup_key
 
     @property
     def swap_obstacle(self) -> str | None:
-        """Why an engine that can swap weights must be started afresh for this checkpoint."""
+        """Says why an engine that can swap weights must be started afresh for this checkpoint."""
         engine, adapter = self.engine, self.layout.adapter
         if not engine_class(engine.name).swaps:
             return None
         if adapter:
             return None if adapter.is_plain else "its adapter does more than plain LoRA"
         unusual = sorted(engine.identity.keys() - _SWAPPABLE)
-        if unusual := unusual or (["cpu_offload_gb"] if engine.settings.arguments.get("cpu_offload_gb") else []):
+        if engine.settings.arguments.get("cpu_offload_gb"):
+            unusual.append("cpu_offload_gb")
+        if unusual:
             return f"a swap is not known to be right with {unusual[0]}"
         if self.facts.quantization:
             return "a swap is not known to be right for quantised weights"
@@ -116,9 +129,14 @@ class Job:
         return self.layout.needs_transformers or self.facts.quantization == BITSANDBYTES
 
     def names(self) -> dict[str, Any]:
-        """What each of its results is stored under."""
-        own = self.checkpoint
-        names = {"model": own.model, "checkpoint": own.name, "step": own.step, "path": own.path}
+        """Returns what each of its results is stored under."""
+        checkpoint = self.checkpoint
+        names = {
+            "model": checkpoint.model,
+            "checkpoint": checkpoint.name,
+            "step": checkpoint.step,
+            "path": checkpoint.path,
+        }
         return names | {"fingerprint": self.fingerprint, "engine_key": self.engine.key}
 
     def choose_engine(self, name: str, longest: int) -> None:
@@ -127,7 +145,7 @@ class Job:
         self.engine = choose_engine(*given, has_tokenizer=bool(self.layout.tokenizer))
 
     def is_gone(self) -> bool:
-        """Whether the driver, too, no longer finds its weights."""
+        """Tells whether the driver, too, no longer finds its weights."""
         return not all(file.repo or Path(file.path).exists() for file in self.layout.large.values())
 
     def hash_command(self, number: int, worker: int) -> Hash:

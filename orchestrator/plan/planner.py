@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
+from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
 from evalsweep.orchestrator.cluster import Cluster
 from evalsweep.orchestrator.outcome import Problems
 from evalsweep.orchestrator.plan import corrections, precision
@@ -27,7 +28,11 @@ from evalsweep.workers.engines import engine_class
 
 
 class Planner:
-    """For the thread that the database belongs to. Only what run `since` or a later one stored counts."""
+    """Every job is made here, for a real run, a dry run and a watch alike.
+
+    Use it on the thread that its database belongs to. Only what run `since` or a later one has stored counts. `convert`
+    returns a checkpoint in a form that can be loaded.
+    """
 
     def __init__(
         self,
@@ -35,6 +40,7 @@ class Planner:
         database: Database,
         preparer: Preparer,
         cluster: Cluster,
+        convert: Callable[[Checkpoint], Checkpoint],
         since: int,
         notice: Callable[[str], None],
     ) -> None:
@@ -43,38 +49,43 @@ class Planner:
         self._memory = Memory(database)
         self._preparer = preparer
         self._cluster = cluster
+        self._convert = convert
         self._since = since
         self._notice = functools.cache(notice)
         self._inspector = Inspector(database, preparer, self._notice)
 
     def plan(self, candidates: Sequence[Candidate], problems: Problems) -> list[Job]:
-        """The jobs in the order to run them. Raises `InputError` for a task that no checkpoint could take."""
+        """Returns the jobs in the order to run them. Raises `InputError` for a task that no checkpoint could take."""
         turns: dict[Job, int] = {}
         for candidate in candidates:
             try:
-                turns[self._inspector.inspect(candidate)] = candidate.turn
+                loadable = candidate._replace(checkpoint=self._convert(candidate.checkpoint))
+                turns[self._inspector.inspect(loadable)] = candidate.turn
             except Ambiguous:
                 raise
             except InputError as error:
                 problems.add(about(candidate.checkpoint, error))
         for job in turns:
-            items: dict[tuple[str, str], PlannedResult] = {}
-            for spec, found in self._selection.tasks(job.checkpoint.spec):
-                for item in _Items(job, spec, self._selection, self._preparer, problems).of(found):
-                    items.setdefault((item.task_hash, item.variant), item)
-                    if item.options.get("think") is False and task_options(job.checkpoint.spec, spec).think:
-                        self._notice("thinking is turned off for the tasks that score choices, or begin the answer.")
-            job.items = list(items.values())
-        if jobs := self._choose_engines([job for job in turns if job.items], problems):
+            job.results = self._plan_results(job, problems)
+        if jobs := self._choose_engines([job for job in turns if job.results], problems):
             counts = [engine_class(job.engine.name).workers(job.arguments.engine_args) or 0 for job in jobs]
             self._cluster.plan_workers(self._gpus_each(jobs), max(counts) if all(counts) else None)
         self._warn(jobs)
         # Models take turns, but only with those that can share a live engine.
-        kins = {kin: place for place, kin in enumerate(dict.fromkeys(job.kin for job in jobs))}
-        return sorted(jobs, key=lambda job: (kins[job.kin], turns[job]))
+        setups = {key: place for place, key in enumerate(dict.fromkeys(job.setup_key for job in jobs))}
+        return sorted(jobs, key=lambda job: (setups[job.setup_key], turns[job]))
 
     def is_complete(self, job: Job) -> bool:
-        return job.hashed and PendingRequests(self._database, job, self._since).complete
+        return job.hashed and PendingRequests(self._database, job, self._since).all_results_are_stored
+
+    def _plan_results(self, job: Job, problems: Problems) -> list[PlannedResult]:
+        by_keys: dict[tuple[str, str], PlannedResult] = {}
+        for spec, definition in self._selection.tasks(job.checkpoint.spec):
+            for planned in _ResultPlanner(job, spec, self._selection, self._preparer, problems).plan(definition):
+                by_keys.setdefault(planned.keys, planned)
+                if planned.options.get("think") is False and task_options(job.checkpoint.spec, spec).think:
+                    self._notice("thinking is turned off for the tasks that score choices, or begin the answer.")
+        return list(by_keys.values())
 
     def _warn(self, jobs: Sequence[Job]) -> None:
         # A cluster is asked only where there is work for it, so that a rerun starts nothing.
@@ -115,7 +126,7 @@ class Planner:
         return _with_engines(jobs, ask, problems)
 
     def _gpus_each(self, jobs: Sequence[Job]) -> int:
-        """Enough for every entry of the sweep, also those whose checkpoints are yet to come."""
+        """Returns enough for every entry of the sweep, also those whose checkpoints are yet to come."""
         needs = [job.engine.gpus for job in jobs]
         for entry in self._selection.entries:
             engine = engine_class(jobs[0].engine.name if entry.spec.engine == "auto" else entry.spec.engine)
@@ -125,8 +136,8 @@ class Planner:
         return max(needs)
 
 
-class _Items:
-    """The items that one entry of the sweep's tasks gives one job."""
+class _ResultPlanner:
+    """Plans the results that one entry of the sweep's tasks asks of one job."""
 
     def __init__(self, job: Job, spec: TaskSpec, selection: Selection, preparer: Preparer, problems: Problems) -> None:
         self._job = job
@@ -136,34 +147,38 @@ class _Items:
         self._problems = problems
         self._made: dict[str, PlannedResult | None] = {}
 
-    def of(self, found: Task | Group) -> Iterator[PlannedResult]:
-        if isinstance(found, Task):
-            if item := self._task(found):
-                yield item
+    def plan(self, definition: Task | Group) -> Iterator[PlannedResult]:
+        if isinstance(definition, Task):
+            if planned := self._plan_task(definition):
+                yield planned
             return
-        members = [self._task(task) for task in found.tasks()]
+        members = [self._plan_task(task) for task in definition.tasks()]
         yield from (member for member in members if member)
-        for member in found.members:
+        for member in definition.members:
             if isinstance(member, Group):
-                yield from self.of(member)
-        if found.aggregation and all(members):
-            yield _group_item(found, [member for member in members if member])
+                yield from self.plan(member)
+        if definition.aggregation and all(members):
+            yield _plan_group(definition, [member for member in members if member])
 
-    def _task(self, task: Task) -> PlannedResult | None:
+    def _plan_task(self, task: Task) -> PlannedResult | None:
         if task.name not in self._made:
             job = self._job
             try:
                 window = window_of(job.arguments, job.facts)
-                definition = self._definitions[id(task)]
-                own = self._preparer.prepare(task, definition, self._options, job.tokenizer, window, job.limits)
-                self._made[task.name] = PlannedResult(task, own.task_hash, own.variant, own.options, own)
+                definition_hash = self._definitions[id(task)]
+                prepared = self._preparer.prepare(
+                    task, definition_hash, self._options, job.tokenizer, window, job.limits
+                )
+                self._made[task.name] = PlannedResult(
+                    task, prepared.task_hash, prepared.variant, prepared.options, prepared
+                )
             except Unsuited as refusal:
                 self._problems.add(refusal.prefixed(f"{job.checkpoint.label} cannot take {task.name}: "))
                 self._made[task.name] = None
         return self._made[task.name]
 
 
-def _group_item(group: Group, members: Sequence[PlannedResult]) -> PlannedResult:
+def _plan_group(group: Group, members: Sequence[PlannedResult]) -> PlannedResult:
     options = {
         name: value
         for name, value in members[0].options.items()
@@ -180,7 +195,7 @@ def _with_engines(jobs: Sequence[Job], can_run_vllm: Callable[[], bool], problem
     chosen = []
     for job in jobs:
         name = engine_name(job.checkpoint, job.needs_transformers, can_run_vllm)
-        longest = max(item.prepared.longest for item in job.items if item.prepared)
+        longest = max(planned.prepared.longest for planned in job.results if planned.prepared)
         try:
             job.choose_engine(name, longest)
             chosen.append(job)

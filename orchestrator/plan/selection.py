@@ -1,4 +1,4 @@
-"""The tasks and checkpoints that a sweep names, found without reading a model or a dataset."""
+"""Finds the tasks and checkpoints that a sweep names, without reading a model or a dataset."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +13,7 @@ from evalsweep.orchestrator.checkpoints.discovery import (
     is_pattern,
 )
 from evalsweep.orchestrator.checkpoints.picking import Picker, by_halves
+from evalsweep.orchestrator.plan.clashes import settle_clashes
 from evalsweep.orchestrator.plan.engine_choice import Arguments, split_arguments
 from evalsweep.orchestrator.sweep.spec import (
     CheckpointSpec,
@@ -29,16 +30,18 @@ from evalsweep.tasks.harness.lengths import at_lengths, takes_lengths
 
 
 class Candidate(NamedTuple):
+    """This is a checkpoint that the sweep names, and whose files are yet to be checked."""
+
     checkpoint: Checkpoint
     arguments: Arguments
     settings: str
-    """Tells apart the entries of a sweep that name one checkpoint twice."""
+    """It tells apart the entries of a sweep that name one checkpoint twice."""
     turn: int = 0
-    """Its place in the order in which its model's checkpoints are evaluated."""
+    """This is its place in the order in which its model's checkpoints are evaluated."""
 
 
 class Entry:
-    """One entry of the sweep's checkpoints."""
+    """This is one entry of the sweep's checkpoints, which may name many."""
 
     def __init__(self, spec: CheckpointSpec) -> None:
         self.spec = spec
@@ -52,7 +55,7 @@ class Entry:
         return (reference := hub_reference(self.spec.path)) is not None and is_pattern(reference[1])
 
     def find(self, kept: Sequence[Checkpoint]) -> Iterator[Candidate]:
-        """`kept` are those that are gone but for a copy of ours."""
+        """Yields the entry's checkpoints, with those in `kept`, which are gone but for a copy of ours."""
         try:
             found = discover(self.spec)
         except NothingThere:
@@ -60,57 +63,81 @@ class Entry:
                 raise
             found = []
         if kept:
-            found = list({(own.model, own.name): own for own in (*found, *kept)}.values())
+            found = list({(checkpoint.model, checkpoint.name): checkpoint for checkpoint in (*found, *kept)}.values())
             found.sort(key=Checkpoint.place)
         if not (picked := self._picker.pick(found)):
-            steps = [own.step for own in found if own.step is not None]
+            steps = [checkpoint.step for checkpoint in found if checkpoint.step is not None]
             has = (
                 f"has the steps {min(steps)} to {max(steps)}" if steps else "has no checkpoint with a step in its name"
             )
             raise NothingThere(f"{self.spec.path} {has}, and none is picked.", "Change --steps or --every.")
-        for _, own in itertools.groupby(picked, key=lambda checkpoint: checkpoint.model):
-            for turn, checkpoint in enumerate(by_halves(list(own))):
+        for _, of_model in itertools.groupby(picked, key=lambda checkpoint: checkpoint.model):
+            for turn, checkpoint in enumerate(by_halves(list(of_model))):
                 yield Candidate(checkpoint, self.arguments, self._settings, turn)
 
 
 class Selection:
     def __init__(self, sweep: Sweep) -> None:
         catalog = Catalog(sweep.include_path)
-        named = [(spec, own) for spec in sweep.tasks for own in catalog.resolve(spec.name, file_options(sweep, spec))]
+        named = [
+            (spec, definition)
+            for spec in sweep.tasks
+            for definition in catalog.resolve(spec.name, file_options(sweep, spec))
+        ]
         self.notices = catalog.notices
-        self.leaves = [task for _, found in named for task in leaves(found)]
+        self.leaves = [task for _, definition in named for task in leaves(definition)]
         for task in self.leaves:
             check_supported(task, allow_code_execution=sweep.allow_code_execution)
         self.entries = [Entry(spec) for spec in checkpoint_entries(sweep)]
-        if any(own.spec.lengths for own in self.entries) and not any(map(takes_lengths, self.leaves)):
+        if any(entry.spec.lengths for entry in self.entries) and not any(map(takes_lengths, self.leaves)):
             raise InputError("--lengths is for RULER's tasks, and there is none.", "Add one, or leave it out.")
+        by_lengths = {entry.spec.lengths: entry.spec for entry in self.entries}
         self._tasks = {
-            entry.lengths: [
-                (spec, own) for spec, found in named for own in at_lengths(found, task_lengths(entry, spec))
+            lengths: [
+                (spec, sized)
+                for spec, definition in named
+                for sized in at_lengths(definition, task_lengths(checkpoint, spec))
             ]
-            for entry in {own.spec.lengths: own.spec for own in self.entries}.values()
+            for lengths, checkpoint in by_lengths.items()
         }
-        every = (task for own in self._tasks.values() for _, found in own for task in leaves(found))
-        self.definitions = {id(task): task.digest() for task in every}
+        tasks = (task for pairs in self._tasks.values() for _, sized in pairs for task in leaves(sized))
+        self.definitions = {id(task): task.digest() for task in tasks}
+        self._taken: list[Checkpoint] = []
 
     def tasks(self, checkpoint: CheckpointSpec) -> list[tuple[TaskSpec, Task | Group]]:
         return self._tasks[checkpoint.lengths]
 
     def find(
-        self, kept: Callable[[CheckpointSpec], Sequence[Checkpoint]], failed: Callable[[InputError], None]
-    ) -> list[Candidate]:
+        self, kept: Callable[[CheckpointSpec], Sequence[Checkpoint]], *, skip_clashes: bool
+    ) -> tuple[list[Candidate], list[InputError]]:
+        """Returns the candidates, and an error for each entry that has none.
+
+        A clash of names is raised, unless `skip_clashes` is set. Then it is returned as a `NameClash`.
+        """
         candidates: list[Candidate] = []
+        errors: list[InputError] = []
         for entry in self.entries:
             try:
                 candidates += entry.find(kept(entry.spec))
                 entry.has_found = True
             except InputError as error:
                 if not (entry.has_found and isinstance(error, NothingThere)):
-                    failed(error)
-        return distinct(candidates)
+                    errors.append(error)
+            except OSError as error:
+                errors.append(InputError(f"{entry.spec.path} cannot be read ({error}).", "Check its mount."))
+        if skip_clashes:
+            self._taken, clashes = settle_clashes([candidate.checkpoint for candidate in candidates], self._taken)
+            taken = set(map(id, self._taken))
+            candidates = [candidate for candidate in candidates if id(candidate.checkpoint) in taken]
+            errors += clashes
+        return distinct(candidates), errors
 
 
 def distinct(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Without those that two entries name alike. Raises `InputError` if two sources would share a name."""
-    check_names([own.checkpoint for own in candidates])
-    return list({(own.checkpoint.path, own.checkpoint.model, own.settings): own for own in candidates}.values())
+    """Drops the candidates that two entries name alike. Raises `InputError` if two sources would share a name."""
+    check_names([candidate.checkpoint for candidate in candidates])
+    unique = {
+        (candidate.checkpoint.path, candidate.checkpoint.model, candidate.settings): candidate
+        for candidate in candidates
+    }
+    return list(unique.values())

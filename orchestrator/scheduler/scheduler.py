@@ -9,13 +9,13 @@ from typing import NamedTuple
 from evalsweep.orchestrator.scheduler.suspects import Suspects
 
 MAX_HASHING = 4
-"""Checkpoints being hashed at once, which bounds the reads across the cluster."""
+"""At most this many checkpoints are hashed at once, which bounds the reads across the cluster."""
 MAX_IN_FLIGHT = 8192
-"""Requests that one worker holds, however short they are."""
+"""A worker holds at most this many requests, however short they are."""
 
 
 class PendingRequest(NamedTuple):
-    """A pending request, by reference. Its text is read only when it is sent."""
+    """It says where a request lies in the shards. The text is read only when it is sent."""
 
     key: str
     shard: str
@@ -45,7 +45,7 @@ class Load(NamedTuple):
 class Send(NamedTuple):
     worker: int
     job: int
-    units: list[PendingRequest]
+    requests: list[PendingRequest]
 
 
 Action = Hash | Open | Load | Send
@@ -55,18 +55,17 @@ Action = Hash | Open | Load | Send
 class _Worker:
     job: int | None = None
     capacity: int | None = None
-    """In tokens. None until its engine is loaded."""
+    """Its engine takes this many tokens at a time. It is None until the engine is loaded."""
     in_flight: dict[str, PendingRequest] = field(default_factory=dict)
     tokens: int = 0
     next: int | None = None
-    """The job that is being hashed for it, or has been."""
+    """This job is reserved for it, and is hashed while the present one runs."""
     suspended: bool = False
     absent: bool = False
-    """Whether it is waiting for a node."""
+    """An absent worker is waiting for a node."""
     on_trial: bool = False
-    """Whether it holds suspect requests, to which nothing may be added."""
-    load_seconds: float | None = None
-    """How long its last load took."""
+    """While it holds suspect requests, nothing may be added to them."""
+    last_load_seconds: float | None = None
 
     @property
     def usable(self) -> bool:
@@ -74,14 +73,14 @@ class _Worker:
 
 
 @dataclass(slots=True)
-class _Job:
+class _JobQueue:
     queue: deque[PendingRequest]
     tokens: int
-    """Queued and in flight."""
+    """It counts the requests that are queued and those in flight."""
     workers: set[int] = field(default_factory=set)
     answered: int = 0
     seconds: float = 0
-    """What the answered tokens took, summed over workers."""
+    """The answered tokens took this long, summed over workers."""
     suspects: Suspects[PendingRequest] = field(default_factory=Suspects)
     joinable: bool = True
 
@@ -96,9 +95,9 @@ class Scheduler:
         self._hashed = set(hashed)
         self._hashing: set[int] = set()
         self._postponed: dict[int, list[int]] = {}
-        self._open: dict[int, _Job] = {}
+        self._open: dict[int, _JobQueue] = {}
         self._workers = [_Worker()]
-        self._load_seconds = 0.0
+        self._longest_load = 0.0
 
     @property
     def finished(self) -> bool:
@@ -110,17 +109,20 @@ class Scheduler:
 
     @property
     def unserved(self) -> int:
-        """How many jobs wait for a worker to become free."""
+        """Counts the jobs that wait for a worker to become free."""
         return len(self._waiting) + sum(worker.next is not None and worker.job is not None for worker in self._workers)
 
     def add(self, job: int, *, hashed: bool, first: bool = False) -> None:
-        self._waiting.appendleft(job) if first else self._waiting.append(job)
+        if first:
+            self._waiting.appendleft(job)
+        else:
+            self._waiting.append(job)
         if hashed:
             self._hashed.add(job)
 
     def left(self, number: int) -> None:
         """The worker has no node. Its requests, and the job that was reserved for it, go to others."""
-        self.lost(number)
+        self.requeue(number)
         worker = self._workers[number]
         if worker.next is not None:
             self._hashing.discard(worker.next)
@@ -154,9 +156,9 @@ class Scheduler:
                 return number
         return None
 
-    def opened(self, job: int, units: Iterable[PendingRequest]) -> None:
-        queue = deque(units)
-        self._open[job] = _Job(queue, sum(unit.tokens for unit in queue))
+    def opened(self, job: int, requests: Iterable[PendingRequest]) -> None:
+        queue = deque(requests)
+        self._open[job] = _JobQueue(queue, sum(request.tokens for request in queue))
 
     def postpone(self, job: int, until: int) -> None:
         """Open the job again when another is closed."""
@@ -175,8 +177,9 @@ class Scheduler:
                 self._release(worker)
 
     def loaded(self, number: int, capacity: int, seconds: float = 0) -> None:
-        self._workers[number].capacity, self._workers[number].load_seconds = capacity, seconds
-        self._load_seconds = max(self._load_seconds, seconds)
+        self._workers[number].capacity = capacity
+        self._workers[number].last_load_seconds = seconds
+        self._longest_load = max(self._longest_load, seconds)
 
     def answered(self, number: int, keys: Iterable[str], seconds: float = 0) -> bool:
         """Returns whether the worker's job has nothing left."""
@@ -193,31 +196,30 @@ class Scheduler:
 
     def is_exhausted(self, job: int) -> bool:
         state = self._open[job]
-        return not state.has_more and not any(self._workers[own].in_flight for own in state.workers)
+        return not state.has_more and not any(self._workers[number].in_flight for number in state.workers)
 
     def crashed(self, number: int) -> list[PendingRequest]:
-        """Like `lost`, where a request may be to blame. Returns the one that is given up, if any."""
+        """Requeues the worker's requests, of which one may be to blame. Returns the one that is given up, if any."""
         worker = self._workers[number]
         assert worker.job is not None
         job = self._open[worker.job]
-        cleared, convicted = job.suspects.blame(list(worker.in_flight.values()))
-        job.tokens -= sum(unit.tokens for unit in convicted)
-        worker.in_flight = {unit.key: unit for unit in cleared}
-        self.lost(number)
-        return convicted
+        cleared, blamed = job.suspects.blame(list(worker.in_flight.values()))
+        job.tokens -= sum(request.tokens for request in blamed)
+        worker.in_flight = {request.key: request for request in cleared}
+        self.requeue(number)
+        return blamed
 
-    def is_served(self, job: int) -> bool:
-        """Whether an engine has it loaded."""
-        return any(self._workers[own].capacity for own in self._open[job].workers)
+    def is_loaded(self, job: int) -> bool:
+        return any(self._workers[number].capacity for number in self._open[job].workers)
 
-    def is_attended(self, job: int) -> bool:
-        """Whether an engine has it loaded, or is loading it."""
+    def is_loading_or_loaded(self, job: int) -> bool:
         return job in self._open and bool(self._open[job].workers)
 
-    def bar_joining(self, job: int) -> None:
+    def forbid_joining(self, job: int) -> None:
         self._open[job].joinable = False
 
-    def lost(self, number: int) -> None:
+    def requeue(self, number: int) -> None:
+        """Takes the worker off its job, and puts its requests at the front of the queue, to be sent again."""
         worker = self._workers[number]
         if worker.job is not None:
             job = self._open[worker.job]
@@ -236,17 +238,17 @@ class Scheduler:
         return worker.job is None and (worker.next is None or worker.suspended)
 
     def schedule(self) -> list[Action]:
-        """Call again after an `Open`, which always comes last."""
+        """Returns what is to be done now. Call it again after an `Open`, which always comes last."""
         actions: list[Action] = []
         for number, worker in enumerate(self._workers):
             drained = worker.capacity and not worker.in_flight
             if worker.job is not None and drained and not self._open[worker.job].has_more:
-                self.lost(number)  # The others hold all that is left of its job.
+                self.requeue(number)  # The others hold all that is left of its job.
         idle = [number for number, worker in enumerate(self._workers) if worker.job is None and worker.usable]
         for number in idle:
             actions += self._reserve(number)
         for number in idle:
-            if (job := next((own for own, state in self._open.items() if not state.workers), None)) is not None:
+            if (job := next((job for job, state in self._open.items() if not state.workers), None)) is not None:
                 actions.append(self._assign(number, job))
             elif (job := self._take_hashed(number)) is not None:
                 return [*actions, Open(job)]
@@ -256,8 +258,8 @@ class Scheduler:
                 actions.append(self._assign(number, job))
         for number, worker in enumerate(self._workers):
             actions += self._reserve(number)
-            if worker.job is not None and (units := self._supply(worker, self._open[worker.job])):
-                actions.append(Send(number, worker.job, units))
+            if worker.job is not None and (requests := self._supply(worker, self._open[worker.job])):
+                actions.append(Send(number, worker.job, requests))
         return actions
 
     def _reserve(self, number: int) -> list[Hash]:
@@ -274,28 +276,30 @@ class Scheduler:
         return []
 
     def _take_hashed(self, number: int) -> int | None:
-        """The worker's own next job, or, if it has none, one that a busy worker has waiting."""
-        own = self._workers[number]
-        for worker in [own] if own.next is not None else [w for w in self._workers if w.job is not None or w.suspended]:
+        """Takes the job that is reserved for the worker or, if there is none, one that a busy worker has waiting."""
+        busy = [worker for worker in self._workers if worker.job is not None or worker.suspended]
+        for worker in busy if self._workers[number].next is None else [self._workers[number]]:
             if worker.next is not None and worker.next in self._hashed:
                 job, worker.next = worker.next, None
                 return job
         return None
 
     def _to_join(self, number: int) -> int | None:
-        """The job with the most tokens per worker, among those that will still have some to give after a load.
+        """Picks the job with the most tokens per worker, among those that will still have some to give after a load.
 
         Among equals it is the one opened last, which would finish last.
         """
-        load = self._load_seconds if (own_load := self._workers[number].load_seconds) is None else own_load
-        loads = {}
-        for own, job in reversed(self._open.items()):
-            queued = job.tokens - sum(self._workers[worker].tokens for worker in job.workers)
+        load_seconds = self._workers[number].last_load_seconds
+        if load_seconds is None:
+            load_seconds = self._longest_load
+        tokens_each = {}
+        for job, state in reversed(self._open.items()):
+            queued = state.tokens - sum(self._workers[worker].tokens for worker in state.workers)
             # Before its first answers a job's pace is unknown, and an idle worker has nothing better to do.
-            lasts = queued * job.seconds / job.answered / len(job.workers) if job.answered else math.inf
-            if job.joinable and len(job.queue) > len(job.workers) and lasts >= load:
-                loads[own] = job.tokens / len(job.workers)
-        return max(loads, key=lambda own: loads[own], default=None)
+            lasts = queued * state.seconds / state.answered / len(state.workers) if state.answered else math.inf
+            if state.joinable and len(state.queue) > len(state.workers) and lasts >= load_seconds:
+                tokens_each[job] = state.tokens / len(state.workers)
+        return max(tokens_each, key=lambda job: tokens_each[job], default=None)
 
     def _assign(self, number: int, job: int) -> Load:
         self._workers[number].job = job
@@ -303,29 +307,33 @@ class Scheduler:
         return Load(number, job)
 
     def _release(self, worker: _Worker) -> None:
-        worker.job, worker.capacity, worker.in_flight, worker.tokens = None, None, {}, 0
+        worker.job = worker.capacity = None
+        worker.in_flight = {}
+        worker.tokens = 0
 
-    def _supply(self, worker: _Worker, job: _Job) -> list[PendingRequest]:
+    def _supply(self, worker: _Worker, job: _JobQueue) -> list[PendingRequest]:
+        """Takes from the job's queue the requests that the worker has room for."""
         if worker.capacity is None or (worker.on_trial and worker.in_flight):
             return []
         # Suspects come last, so that they hold up no other task's result.
         worker.on_trial = bool(job.suspects.trials) and not job.queue and not worker.in_flight
         if worker.on_trial:
             trial = job.suspects.trials.popleft()
-            worker.in_flight, worker.tokens = {unit.key: unit for unit in trial}, sum(unit.tokens for unit in trial)
+            worker.in_flight = {request.key: request for request in trial}
+            worker.tokens = sum(request.tokens for request in trial)
             return trial
         share = min(worker.capacity, -(-job.tokens // len(job.workers)))
         # Topping up in large steps gives the engine enough at a time to sort into batches.
         if worker.in_flight and (worker.tokens > share * 3 // 4 or len(worker.in_flight) > MAX_IN_FLIGHT * 3 // 4):
             return []
-        units: list[PendingRequest] = []
+        requests: list[PendingRequest] = []
         while job.queue:
-            unit = job.queue[0]
+            request = job.queue[0]
             full = worker.in_flight and (worker.tokens >= share or len(worker.in_flight) >= MAX_IN_FLIGHT)
             # A sample's requests share their prompt, so they go to one worker together.
-            if full and not (units and (units[-1].shard, units[-1].sample) == (unit.shard, unit.sample)):
+            if full and not (requests and (requests[-1].shard, requests[-1].sample) == (request.shard, request.sample)):
                 break
-            units.append(job.queue.popleft())
-            worker.in_flight[unit.key] = unit
-            worker.tokens += unit.tokens
-        return units
+            requests.append(job.queue.popleft())
+            worker.in_flight[request.key] = request
+            worker.tokens += request.tokens
+        return requests

@@ -26,7 +26,8 @@ class Suspects(Generic[T]):
                 return [], list(held)
             self.trials.append(list(held))
             return [], []
-        fresh, again = ([own for own in held if (own in self._involved) == known] for known in (False, True))
+        fresh = [request for request in held if request not in self._involved]
+        again = [request for request in held if request in self._involved]
         self._involved.update(fresh)
         size = max(1, -(-len(again) // _GROUPS))
         # Engines work roughly in order, so the last groups are the likeliest to pass, which shows that others can.

@@ -13,7 +13,7 @@ from typing import Any
 
 from evalsweep.orchestrator.outcome import Problems
 from evalsweep.orchestrator.plan.prepare import code_of, group_keys, task_hash, variant
-from evalsweep.orchestrator.scoring.scorer import Scored, ScoreGroup, within
+from evalsweep.orchestrator.scoring.scorer import Scored, ScoreGroup, score_in_time
 from evalsweep.orchestrator.store import records, results, sealed, shards
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.records import Record
@@ -39,7 +39,7 @@ class Rescorer:
         self._problems = problems
         self._tags = results.tags_by_result(database)
         self._hashes: dict[str, str] = {}
-        """Each stored task hash, as it is by the present definition."""
+        """It maps each stored task hash to the one that the present definition gives."""
         self.added: list[int] = []
         self.unchanged: set[int] = set()
 
@@ -48,10 +48,11 @@ class Rescorer:
         by_checkpoint, by_name = defaultdict(list), defaultdict(list)
         # Responses of weights that have since been replaced must not supersede those of the new ones.
         newest = {_series(row): row.fingerprint for row in sorted(stored, key=lambda row: row.id)}
-        for row in (own for own in stored if own.fingerprint == newest[_series(own)]):
-            by_checkpoint[row.model, row.checkpoint, row.fingerprint, row.engine_key].append(row)
-        for found in named:
-            by_name[found.name].append(found)
+        for row in stored:
+            if row.fingerprint == newest[_series(row)]:
+                by_checkpoint[row.model, row.checkpoint, row.fingerprint, row.engine_key].append(row)
+        for definition in named:
+            by_name[definition.name].append(definition)
         for rows in by_checkpoint.values():
             where = label(rows[0].model, rows[0].checkpoint, rows[0].step)
             announce(f"rescoring {where}")
@@ -60,7 +61,7 @@ class Rescorer:
             faults: dict[str, InputError] = {}
             for row in sorted(rows, key=lambda row: (row.file is None, -row.id)):
                 try:
-                    self._one(row, by_name[row.task], known, present)
+                    self._rescore_result(row, by_name[row.task], known, present)
                 except (CallFailed, InputError) as error:
                     faults[row.task] = error if isinstance(error, InputError) else InputError(str(error))
             done = {record.result["task"] for _, record in present.values()}
@@ -70,19 +71,21 @@ class Rescorer:
                     cause = f"{task} could not be rescored for {where}: {fault.cause.rstrip('.')}."
                     self._problems.add(InputError(cause, fault.remedy or "Mend the task."))
 
-    def _one(
+    def _rescore_result(
         self, row: Any, named: Sequence[Task | Group], known: dict[str, Any], present: dict[str, tuple[int, Record]]
     ) -> None:
         store = self._database.folder
         old = records.read(store, row.record)
         old = dataclasses.replace(old, result=old.result | {"path": row.path})
         lengths = [row.options["length"]] if "length" in row.options else None
-        candidates = [own for found in named for own in at_lengths(found, lengths)]
+        candidates = [sized for definition in named for sized in at_lengths(definition, lengths)]
         new = None
         if row.file is None:
-            new = self._group(old, candidates, {*known, *present}, present)
+            new = self._rescore_group(old, candidates, {*known, *present}, present)
         elif self._hashes.get(row.task_hash) not in {*known, *present}:
-            tasks = (own for own in candidates if isinstance(own, Task) and own.prompting() == old.task["prompting"])
+            tasks = (
+                task for task in candidates if isinstance(task, Task) and task.prompting() == old.task["prompting"]
+            )
             if (task := next(tasks, None)) is None:
                 raise InputError(_ASKS_OTHERWISE, "Run the sweep again.")
             call = RescoreTask(store, task, old, {*known, *present}, self._timeout)
@@ -96,21 +99,28 @@ class Rescorer:
             self.unchanged.add(known[now].id)
             present[now] = known[now].id, records.read(store, known[now].record)
 
-    def _group(
+    def _rescore_group(
         self, old: Record, named: Sequence[Task | Group], known: set[str], present: dict[str, tuple[int, Record]]
     ) -> Record | None:
-        hashes = [self._hashes.get(own, "") for own in old.task["members"]]
-        members = [present[own][1] for own in hashes if own in present]
-        names = sorted(own.result["task"] for own in members)
-        groups = (own for own in named if isinstance(own, Group) and sorted(t.name for t in own.tasks()) == names)
+        hashes = [self._hashes.get(member, "") for member in old.task["members"]]
+        members = [present[member][1] for member in hashes if member in present]
+        names = sorted(member.result["task"] for member in members)
+        groups = (
+            group
+            for group in named
+            if isinstance(group, Group) and sorted(task.name for task in group.tasks()) == names
+        )
         if (group := next(groups, None)) is None:
             raise InputError(_ASKS_OTHERWISE, "Run the sweep again.")
-        new_hash, new_variant = group_keys(group, [(own.result["task_hash"], own.result["variant"]) for own in members])
+        new_hash, new_variant = group_keys(
+            group, [(member.result["task_hash"], member.result["variant"]) for member in members]
+        )
         self._hashes[old.result["task_hash"]] = new_hash
         if new_hash in known:
             return None
         parts = {
-            own.result["task"]: Scored(own.scores, own.result["truncated"], own.result["capped"]) for own in members
+            member.result["task"]: Scored(member.scores, member.result["truncated"], member.result["capped"])
+            for member in members
         }
         scored = self._process.submit(ScoreGroup(group, parts, self._timeout)).result()
         name = records.new_name(old.result["fingerprint"], new_hash, ".json")
@@ -134,11 +144,11 @@ class RescoreTask:
     task: Task
     old: Record
     known: Collection[str]
-    """The task hashes that the checkpoint already has a result for."""
+    """The checkpoint already has a result for these task hashes."""
     timeout: float
 
     def run(self) -> tuple[str, Record | None]:
-        return within(self.timeout, self.task.name, self._rescore)
+        return score_in_time(self.timeout, self.task.name, self._rescore)
 
     def _rescore(self) -> tuple[str, Record | None]:
         from evalsweep.tasks.harness.scoring import score_task
@@ -158,7 +168,7 @@ class RescoreTask:
         return new_hash, new
 
     def _code(self, doc: Any, prompt: str) -> str:
-        """The hash of the definition, with what a user's task imports, as preparing it would find."""
+        """Returns the hash of the definition, with what a user's task imports, as preparing it would find."""
         from evalsweep.tasks.harness.data import redirect, side_files
         from evalsweep.tasks.harness.scoring import build_on
 

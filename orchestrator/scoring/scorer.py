@@ -1,4 +1,4 @@
-"""The calls that score a task or a group. They read the store, and leave writing the database to the driver."""
+"""Scores a task or a group in the task process. It reads the store, and leaves writing the database to the driver."""
 
 import contextlib
 import time
@@ -30,7 +30,7 @@ class Scored:
     scores: list[Score]
     truncated: int
     capped: int
-    """Samples with an answer that ran out of its budget."""
+    """It counts the samples with an answer that ran out of its budget."""
     file: str | None = None
     caveat: str | None = None
 
@@ -46,8 +46,8 @@ class WarmScorer:
         import evalsweep.tasks.harness.scoring  # noqa: F401
 
 
-def within(timeout: float, task: str, score: Callable[[], T]) -> T:
-    """Scorers run one at a time, so one that never returns may not use up its time on every checkpoint."""
+def score_in_time(timeout: float, task: str, score: Callable[[], T]) -> T:
+    """Runs a scorer in a fork. They run one at a time, so one that never returns is not tried on every checkpoint."""
     remedy = "Its responses are kept. Mend its scorer or raise --score-timeout, and run again."
     if _timeouts[task] >= _MOST_TIMEOUTS:
         raise InputError(f"its scorer timed out on {_MOST_TIMEOUTS} checkpoints in a row.", remedy)
@@ -72,7 +72,7 @@ class ScoreTask:
     timeout: float
 
     def run(self) -> Record:
-        return within(self.timeout, self.prepared.task_hash, self._score)
+        return score_in_time(self.timeout, self.prepared.task_hash, self._score)
 
     def _score(self) -> Record:
         from evalsweep.tasks.harness.scoring import score_task
@@ -83,10 +83,10 @@ class ScoreTask:
             raise InputError("its code was changed during the run")
         rows = [row for shard in prepared.shards for row in shards.read_samples(self.store, shard)]
         with contextlib.closing(Database(self.store)) as database:
-            found = read_responses(database, self.scope, {key for _, keys in rows for key in keys})
-        responses = [[found[key] for key in keys] for _, keys in rows]
+            by_key = read_responses(database, self.scope, {key for _, keys in rows for key in keys})
+        responses = [[by_key[key] for key in keys] for _, keys in rows]
         scores, marks = score_task(self.task, prepared.options, [sample for sample, _ in rows], responses)
-        capped = sum(any(response.finish_reason == "length" for response in own) for own in responses)
+        capped = sum(any(response.finish_reason == "length" for response in of_sample) for of_sample in responses)
         name = new_name(self.scope.fingerprint, prepared.task_hash, ".parquet")
         record = Scored(scores, prepared.truncated, capped, name).fill(self.blank, name)
         sealed.write(self.store, record, responses, marks)
@@ -100,14 +100,15 @@ class ScoreGroup:
     timeout: float
 
     def run(self) -> Scored:
-        return within(self.timeout, self.group.digest(), self._score)
+        return score_in_time(self.timeout, self.group.digest(), self._score)
 
     def _score(self) -> Scored:
         from evalsweep.tasks.harness.scoring import score_group
 
         members: Sequence[Scored] = list(self.members.values())
         scores = score_group(self.group, {name: member.scores for name, member in self.members.items()})
-        truncated, capped = sum(own.truncated for own in members), sum(own.capped for own in members)
+        truncated = sum(member.truncated for member in members)
+        capped = sum(member.capped for member in members)
         return Scored(scores, truncated, capped, caveat=self._caveat(scores))
 
     def _caveat(self, scores: Sequence[Score]) -> str | None:
@@ -115,6 +116,6 @@ class ScoreGroup:
             return f"the group {self.group.name} has no average: none of its tasks has the metrics that it names."
         for score in scores:
             for name, member in self.members.items():
-                if (score.metric, score.filter) not in {(own.metric, own.filter) for own in member.scores}:
+                if (score.metric, score.filter) not in {(other.metric, other.filter) for other in member.scores}:
                     return f"{self.group.name}'s {score.metric} leaves out the tasks that lack it, such as {name}."
         return None

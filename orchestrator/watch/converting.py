@@ -2,11 +2,11 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import re
 import shlex
 import shutil
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,37 +23,46 @@ from evalsweep.workers.process.child import die_with_parent
 class Converter:
     """Its process is not the scorer's, since a conversion takes minutes."""
 
-    def __init__(self, store: Path, stage: Path | None, timeout: float, log: Path) -> None:
+    def __init__(
+        self, store: Path, stage: Path | None, timeout: float, log: Path, announce: Callable[[str], None]
+    ) -> None:
         self._timeout = timeout
         self._parent = stage.absolute() if stage else store / "converted"
         self._log = log
+        self._announce = announce
         self._process = TaskProcess(log, trust_remote_code=True)
 
     def close(self) -> None:
         self._process.close()
 
-    def wanted(self, checkpoint: Checkpoint) -> bool:
-        return bool(checkpoint.distributed_format and checkpoint.spec.convert and not checkpoint.copy)
+    def is_due(self, checkpoint: Checkpoint) -> bool:
+        """Tells whether the checkpoint is to be converted, and has not been yet."""
+        return _is_to_convert(checkpoint) and not self._folder(checkpoint).is_dir()
 
-    def recall(self, checkpoint: Checkpoint) -> Checkpoint:
-        """With its converted copy, if it needs one and has one."""
-        if self.wanted(checkpoint) and (folder := self._folder(checkpoint)).is_dir():
-            return dataclasses.replace(checkpoint, copy=str(folder))
-        return checkpoint
+    def loadable(self, database: Database, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns the checkpoint with its converted copy, if it needs one. The copy is made the first time."""
+        if not _is_to_convert(checkpoint):
+            return checkpoint
+        if not (folder := self._folder(checkpoint)).is_dir():
+            self._convert(database, checkpoint, folder)
+        return dataclasses.replace(checkpoint, copy=str(folder))
 
-    def convert(self, database: Database, checkpoint: Checkpoint) -> Checkpoint:
-        folder = self._folder(checkpoint)
+    def _convert(self, database: Database, checkpoint: Checkpoint, folder: Path) -> None:
+        self._announce(f"converting {checkpoint.label}")
         copies.add(database, str(folder), checkpoint, None)
         try:
             self._process.submit(Convert(checkpoint, folder, self._timeout)).result()
         except CallFailed as error:
             copies.remove(database, str(folder))
             raise InputError(f"it could not be converted ({error}).", f"The log {self._log} has the details.") from None
-        return dataclasses.replace(checkpoint, copy=str(folder))
 
     def _folder(self, checkpoint: Checkpoint) -> Path:
         key = digest([checkpoint.spec.convert, checkpoint.path, signature(checkpoint)])
         return self._parent / f".evalsweep-{checkpoint.name}-{key[:16]}"
+
+
+def _is_to_convert(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.distributed_format and checkpoint.spec.convert and not checkpoint.copy)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,15 +73,17 @@ class Convert:
 
     def run(self) -> None:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = Path(f"{self.folder}.lock")
-        with lock.open("w") as held:
-            with contextlib.suppress(OSError):  # A filesystem without locks.
-                fcntl.flock(held, fcntl.LOCK_EX)
-            try:
-                if not self.folder.is_dir():  # Another run may have had the lock.
-                    self._convert(Path(f"{self.folder}.draft"))
-            finally:
-                lock.unlink(missing_ok=True)
+        from filelock import FileLock
+
+        lock = FileLock(f"{self.folder}.lock")
+        with contextlib.suppress(OSError, NotImplementedError):  # The filesystem may have no locks.
+            lock.acquire()
+        try:
+            if not self.folder.is_dir():  # Another run may have had the lock.
+                self._convert(Path(f"{self.folder}.draft"))
+        finally:
+            Path(lock.lock_file).unlink(missing_ok=True)
+            lock.release()
 
     def _convert(self, draft: Path) -> None:
         source, before = Path(self.checkpoint.path), signature(self.checkpoint)
@@ -103,8 +114,8 @@ class Convert:
         source = Path(self.checkpoint.path)
         parents = [folder for folder in source.parents if folder.is_relative_to(self.checkpoint.origin)]
         folders = (source, source / "huggingface", *parents)
-        configs = next((_files(own, CONFIGS) for own in folders if (own / "config.json").exists()), {})
-        tokenizer = next((files for own in folders if (files := _files(own, TOKENIZER))), {})
+        configs = next((_files(folder, CONFIGS) for folder in folders if (folder / "config.json").exists()), {})
+        tokenizer = next((files for folder in folders if (files := _files(folder, TOKENIZER))), {})
         for name, file in (configs | ({} if _files(draft, TOKENIZER) else tokenizer)).items():
             if not (draft / name).exists():
                 (draft / name).parent.mkdir(exist_ok=True)

@@ -1,6 +1,7 @@
 """Brings in checkpoints beside the driver's loop: watches for them, converts, plans and stages them."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 
 from evalsweep.orchestrator.checkpoints.discovery import holds_weights
 from evalsweep.orchestrator.outcome import Problems
+from evalsweep.orchestrator.plan.clashes import NameClash
 from evalsweep.orchestrator.plan.jobs import Job, about
 from evalsweep.orchestrator.plan.planner import Planner
 from evalsweep.orchestrator.plan.selection import Candidate, Selection
@@ -33,13 +35,13 @@ _RESCAN_SECONDS = 30
 class Admitted:
     job: Job
     is_new: bool = False
-    """Whether it was written during the watch, which puts it ahead of the others."""
+    """A checkpoint that was written during the watch goes ahead of the others."""
     replaces: Job | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Rejected:
-    reason: str
+    error: InputError
 
 
 class Intake:
@@ -50,7 +52,6 @@ class Intake:
         converter: Converter,
         planner: Callable[[Database], Planner],
         run_id: int,
-        announce: Callable[[str], None],
         deliver: Callable[[Any], None],
     ) -> None:
         self._sweep = sweep
@@ -58,13 +59,12 @@ class Intake:
         self._converter = converter
         self._make_planner = planner
         self._run_id = run_id
-        self._announce = announce
         self._deliver = deliver
         self._arrivals = Arrivals()
-        self._absent: list[str] = []
-        """Why entries of the sweep have had no checkpoint so far."""
+        self._scan_errors: list[InputError] = []
+        """They say why entries of the sweep gave no checkpoint at the last scan, or why some were left out."""
         self._idle_at: float | None = None
-        """The start of the last scan that left nothing due, or None while one is worked on."""
+        """The last scan that left nothing due began at this time. It is None while a checkpoint is being taken in."""
         self._admitted_at = 0.0
         self._stopped = threading.Event()
         self._ended = False
@@ -76,7 +76,7 @@ class Intake:
         self._stopped.set()
 
     def is_over(self, worked: float) -> bool:
-        """Whether all has been delivered. `worked` is when the driver last had anything to do."""
+        """Tells whether all has been delivered. `worked` is when the driver last had anything to do."""
         patience, idle_at = self._sweep.idle_exit, self._idle_at
         if patience and idle_at and idle_at - max(worked, self._admitted_at, self._arrivals.changed) >= patience:
             self.stop()
@@ -88,12 +88,15 @@ class Intake:
                 self._database, self._planner = database, self._make_planner(database)
                 if self._sweep.watch:
                     self._watch()
-                for candidate in [] if self._sweep.watch else candidates:
+                    return
+                for candidate in candidates:
                     if not self._stopped.is_set():
                         self._reject(self._take(Arrival(candidate, is_new=False)))
         except Exception as error:
-            unforeseen = f"no more checkpoints could be taken in ({summarise(error)}).\nRun again to resume."
-            self._reject([str(error) if isinstance(error, InputError) else unforeseen])
+            unforeseen = InputError(
+                f"no more checkpoints could be taken in ({summarise(error)}).", "Run again to resume."
+            )
+            self._reject([error if isinstance(error, InputError) else unforeseen])
         finally:
             self._ended = True
 
@@ -107,74 +110,82 @@ class Intake:
                 if self._stopped.is_set() or time.monotonic() - scanned > _RESCAN_SECONDS:
                     break
                 arrival.faults = self._take(arrival)
-                for fault in arrival.faults:
-                    self._deliver(Notice(f"waiting: {fault.splitlines()[0]}"))
+                self._tell_waiting(arrival.faults)
             else:
                 self._idle_at = started
                 # A shared filesystem's server should not spend more than a moment on us.
                 self._stopped.wait(max(self._interval(), 20 * (scanned - started)))
-        waiting = [fault for own in self._arrivals.known.values() for fault in own.faults if not _is_spent(own)]
-        self._reject([*waiting, *self._absent])
+        waiting = [
+            fault for arrival in self._arrivals.known.values() for fault in arrival.faults if not _is_spent(arrival)
+        ]
+        self._reject([*waiting, *self._scan_errors])
 
     def _interval(self) -> float:
         on_hub = any(entry.is_hub_pattern for entry in self._selection.entries)
         return min(_HUB_SCAN_SECONDS, self._sweep.idle_exit or _HUB_SCAN_SECONDS) if on_hub else _SCAN_SECONDS
 
     def _scan(self) -> None:
-        absent: list[InputError] = []
-        candidates = self._selection.find(lambda spec: staging.survivors(self._database, spec), absent.append)
-        self._absent = list(map(str, absent))
-        for fault in self._absent:
-            self._deliver(Notice(f"waiting: {fault.splitlines()[0]}"))
+        survivors = functools.partial(staging.survivors, self._database)
+        candidates, self._scan_errors = self._selection.find(survivors, skip_clashes=True)
+        self._tell_waiting(self._scan_errors)
         new, vanished = self._arrivals.update(candidates)
         sightings.see(self._database, self._run_id, new)
-        remedy = "Have the trainer keep checkpoints for longer."
         for checkpoint in vanished:
             if Path(checkpoint.path).is_absolute():
-                self._reject([relative(f"{checkpoint.path} was deleted before it was whole.\n{remedy}")])
+                cause = relative(f"{checkpoint.path} was deleted before it was whole.")
+                self._reject([InputError(cause, "Have the trainer keep checkpoints for longer.")])
             else:  # What looked like a hub id has become a folder.
                 sightings.forget(self._database, checkpoint)
 
-    def _reject(self, faults: list[str]) -> None:
-        for fault in faults:
-            self._deliver(Rejected(fault))
+    def _tell_waiting(self, errors: list[InputError]) -> None:
+        for error in errors:
+            # Most of these pass by themselves, but a clash stays until the user acts.
+            self._deliver(Notice(f"left out: {error}" if isinstance(error, NameClash) else f"waiting: {error.cause}"))
 
-    def _take(self, arrival: Arrival) -> list[str]:
-        """Admit the checkpoint, or return why not."""
-        candidate, problems = arrival.candidate, Problems()
-        checkpoint, arrival.due = self._converter.recall(candidate.checkpoint), None
+    def _reject(self, errors: list[InputError]) -> None:
+        for error in errors:
+            self._deliver(Rejected(error))
+
+    def _take(self, arrival: Arrival) -> list[InputError]:
+        """Admits the checkpoint, or returns why not."""
+        checkpoint, problems = arrival.candidate.checkpoint, Problems()
+        arrival.due = None
         try:
-            if self._converter.wanted(checkpoint):
-                self._announce(f"converting {checkpoint.label}")
-                checkpoint = self._converter.convert(self._database, checkpoint)
-        except InputError as error:
-            return [] if _is_spent(arrival) else [about(checkpoint, str(error))]
-        # This raises for a task that cannot be prepared, which no later checkpoint would mend.
-        for job in self._planner.plan([candidate._replace(checkpoint=checkpoint)], problems):
-            try:
-                self._admit(arrival, job)
-            except (InputError, OSError) as error:
-                problems.add(about(checkpoint, str(error)))
-            else:
-                self._reject(problems.messages)
-                return []
+            # This raises `InputError` for a task that cannot be prepared, which no later checkpoint would mend.
+            for job in self._planner.plan([arrival.candidate], problems):
+                if error := self._admit(arrival, job):
+                    problems.add(about(checkpoint, error))
+                else:
+                    self._reject(problems.errors)
+                    return []
+        except OSError as error:  # The trainer may be moving or deleting its files at this very moment.
+            problems.add(about(checkpoint, InputError(str(error))))
         if _is_spent(arrival):
             return []
-        arrival.try_later()
-        return problems.messages
+        # A conversion that has failed is too costly to repeat on the same files.
+        if not self._converter.is_due(checkpoint):
+            arrival.try_later()
+        return problems.errors
 
-    def _admit(self, arrival: Arrival, job: Job) -> None:
+    def _admit(self, arrival: Arrival, job: Job) -> InputError | None:
+        """Stages the job and hands it to the driver. Returns the error, if it cannot be staged."""
         stamps = {name: stamp(Path(file.path))[:2] for name, file in job.layout.files.items() if not file.repo}
         if stamps == arrival.stamps:
-            return
+            return None
         if self._sweep.stage and not job.checkpoint.copy:
             if not self._planner.is_complete(job):
-                staging.stage(self._database, self._run_id, self._sweep.stage, job)
+                try:
+                    staging.stage(self._database, self._run_id, self._sweep.stage, job)
+                except InputError as error:
+                    return error
             staging.discard_stale(self._database, job.checkpoint)
         if arrival.job:
             sightings.see(self._database, self._run_id, [job.checkpoint])
         self._deliver(Admitted(job, arrival.is_new or arrival.job is not None, arrival.job))
-        arrival.job, arrival.stamps, self._admitted_at = job, stamps, time.monotonic()
+        arrival.job = job
+        arrival.stamps = stamps
+        self._admitted_at = time.monotonic()
+        return None
 
 
 def _is_spent(arrival: Arrival) -> bool:

@@ -27,17 +27,17 @@ def check_folder(folder: Path) -> None:
 
 
 def stage(database: Database, run: int, parent: Path, job: Job) -> None:
-    """Link or copy the files that the job loads from its own folder, and have it load those."""
+    """Links or copies the files that the job loads from its own folder, and has it load those."""
     checkpoint = job.checkpoint
-    own = {name: file for name, file in job.layout.files.items() if file.id.startswith(f"{checkpoint.folder}/")}
-    if not own:
+    files = {name: file for name, file in job.layout.files.items() if file.id.startswith(f"{checkpoint.folder}/")}
+    if not files:
         return
-    # Hidden, so that a stage inside the training run's folder is not taken for more checkpoints.
+    # It is hidden, so that a stage inside the training run's folder is not taken for more checkpoints.
     folder = parent.absolute() / f".evalsweep-{checkpoint.name}-{uuid.uuid4().hex[:12]}"
-    moved = {file: File(str(folder / Path(file.path).relative_to(checkpoint.folder))) for file in own.values()}
-    copies.add(database, str(folder), checkpoint, run, [(job.engine.key, item.task_hash) for item in job.items])
+    moved = {file: File(str(folder / Path(file.path).relative_to(checkpoint.folder))) for file in files.values()}
+    copies.add(database, str(folder), checkpoint, run, [(job.engine.key, planned.task_hash) for planned in job.results])
     try:
-        for name, file in own.items():
+        for name, file in files.items():
             source, target = Path(file.path), Path(moved[file].path)
             draft = _draft(folder) / target.relative_to(folder)
             before = stamp(source)
@@ -73,7 +73,7 @@ def _link_or_copy(source: Path, target: Path) -> None:
 
 
 def unstage(database: Database, job: Job) -> None:
-    """Remove the job's copy. Its digests pass to the originals, so that a rerun need not read those."""
+    """Removes the job's copy. Its digests pass to the originals, so that a rerun need not read those."""
     if not (job.checkpoint.is_staged and job.checkpoint.copy):
         return None
     if not job.originals:
@@ -94,38 +94,40 @@ def unstage(database: Database, job: Job) -> None:
 
 def _release_survivor(database: Database, job: Job) -> None:
     """An earlier run's copies are all that is left of the checkpoint, so they stay until that run's work is done."""
-    kept = [own for own in copies.unclaimed(database) if own.path == job.checkpoint.path and own.run_id is not None]
+    kept = [copy for copy in copies.unclaimed(database) if copy.path == job.checkpoint.path and copy.run_id is not None]
     wanted = {tuple(pair) for copy in kept for pair in copy.wanted}
     scopes = {Scope(job.fingerprint, key) for key, _ in wanted}
-    if wanted <= {(scope.engine_key, own.task_hash) for scope in scopes for own in results.find(database, scope)}:
+    if wanted <= {(scope.engine_key, stored.task_hash) for scope in scopes for stored in results.find(database, scope)}:
         for copy in kept:
             discard(database, copy.folder)
 
 
 def discard(database: Database, folder: str) -> None:
-    for own in (Path(folder), _draft(Path(folder))):
-        shutil.rmtree(own, ignore_errors=True)
+    for path in (Path(folder), _draft(Path(folder))):
+        shutil.rmtree(path, ignore_errors=True)
     copies.remove(database, folder)
 
 
 def discard_stale(database: Database, checkpoint: Checkpoint) -> None:
-    """Remove what ended runs staged of a checkpoint that is now staged afresh, or done."""
+    """Removes what ended runs staged of a checkpoint that is now staged afresh, or done."""
     for copy in copies.unclaimed(database):
         if copy.path == checkpoint.path and copy.run_id is not None:
             discard(database, copy.folder)
 
 
 def survivors(database: Database, spec: CheckpointSpec) -> list[Checkpoint]:
-    """The entry's checkpoints that are gone, but of which an earlier run left a copy."""
+    """Returns the entry's checkpoints that are gone, but of which an earlier run left a copy."""
     named = str(absolute(spec.path))
-    return [
-        Checkpoint(
-            spec.model or own.model, own.checkpoint, own.step, own.path, own.origin, spec, None, own.folder, staged
+    checkpoints = []
+    for copy in copies.unclaimed(database):
+        is_named = Path(copy.path).is_relative_to(named) or any(
+            fnmatch.fnmatch(copy.path, pattern) for pattern in (named, f"{named}/*")
         )
-        for own in copies.unclaimed(database)
-        if Path(own.path).is_relative_to(named) or any(fnmatch.fnmatch(own.path, f"{named}{end}") for end in ("", "/*"))
-        if ((staged := own.run_id is not None) or spec.convert) and Path(own.folder).is_dir() and not has_original(own)
-    ]
+        is_staged = copy.run_id is not None
+        if is_named and (is_staged or spec.convert) and Path(copy.folder).is_dir() and not has_original(copy):
+            names = spec.model or copy.model, copy.checkpoint, copy.step
+            checkpoints.append(Checkpoint(*names, copy.path, copy.origin, spec, copy=copy.folder, is_staged=is_staged))
+    return checkpoints
 
 
 def has_original(copy: copies.Copy) -> bool:

@@ -25,14 +25,14 @@ def main() -> None:
     inbox: SimpleQueue[Any] = SimpleQueue()
 
     def listen() -> None:
-        """On its own thread, so that the driver's end is noticed even while Ray is starting."""
+        """Runs on its own thread, so that the driver's end is noticed even while Ray is starting."""
         with contextlib.suppress(EOFError, OSError):
             while (message := connection.recv()) is not None:
                 inbox.put(message)
         try:
             pool.stop()
         finally:
-            # Our own group, with whatever a Ray that was still starting has added to it.
+            # This is our own group, with whatever a Ray that was still starting has added to it.
             os.killpg(os.getpid(), signal.SIGKILL)
 
     listener = threading.Thread(target=listen)

@@ -8,9 +8,9 @@ def _do_nothing() -> None:
 
 
 class Placeholders:
-    """Pending tasks that each ask for what one worker takes.
+    """These are pending Ray tasks that each ask for what one worker takes.
 
-    They end with our job, however it ends. `request_resources` would outlive it, and replace other jobs' requests.
+    They end with our Ray job, however it ends. `request_resources` would outlive it, and replace others' requests.
     """
 
     def __init__(self) -> None:
@@ -18,7 +18,7 @@ class Placeholders:
         self._resources: dict[str, int] = {}
 
     def keep(self, count: int, **resources: int) -> None:
-        """Have this many pending. The resources are Ray's options, such as `num_gpus`."""
+        """Keeps this many pending. The resources are Ray's options, such as `num_gpus`."""
         import ray
 
         # Once one has run there is room, and the rest would take it in turn while a worker waits for it.

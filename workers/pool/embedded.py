@@ -1,4 +1,4 @@
-"""The environment in which a Ray head of our own talks to nothing but loopback."""
+"""Sets up the environment in which a Ray head of our own talks to nothing but loopback."""
 
 import secrets
 import site
@@ -11,7 +11,7 @@ LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def head_environment(scratch: Path) -> dict[str, str]:
-    """Set these before Ray is imported."""
+    """Returns the variables, which must be set before Ray is imported."""
     # Even with usage statistics off, a head queries cloud metadata addresses unless this file is in its home folder.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {

@@ -49,7 +49,10 @@ class Pool:
     def handle(self, message: Connect | Survey | Arrange | Demand | Command) -> None:
         match message:
             case Connect(address, patience):
-                self._join(address) if address else self._start_head()
+                if address:
+                    self._join(address)
+                else:
+                    self._start_head()
                 self._await_nodes(patience)
             case Survey():
                 self.report(_survey())
@@ -70,7 +73,7 @@ class Pool:
                 self._slots[message.worker].commands.put(message)
 
     def stop(self) -> None:
-        """End our own actors and processes, and nothing else of a cluster that was joined."""
+        """Ends our own actors and processes, and nothing else of a cluster that was joined."""
         self._stopping = True
         stopping = [threading.Thread(target=slot.stop, daemon=True) for slot in self._slots.values()]
         for thread in stopping:
@@ -81,7 +84,7 @@ class Pool:
         teardown.end_descendants(self._scratch)
 
     def _await_nodes(self, patience: float) -> None:
-        """Which engine and how many workers suit a cluster is unknown while all its nodes are yet to come."""
+        """Waits for a first node, without which it is unknown which engine and how many workers suit the cluster."""
         deadline = time.monotonic() + patience
         # One node with GPUs meets both. An autoscaler that has no such node to offer can still meet the second.
         for_gpu, for_cpu = Placeholders(), Placeholders()
@@ -94,22 +97,22 @@ class Pool:
         for_cpu.withdraw()
 
     def _follow_nodes(self, gpus_each: int) -> None:
-        """Add workers as nodes join, and show an autoscaler how many more there is work for."""
+        """Adds workers as nodes join, and shows an autoscaler how many more there is work for."""
         placeholders = Placeholders()
         while self._placement:
             time.sleep(_NODES_SECONDS)
-            with contextlib.suppress(Exception):  # Such as a cluster with no room just now.
+            with contextlib.suppress(Exception):  # The cluster may have no room just now.
                 new, old = place(_nodes(), None, gpus_each), self._placement
                 if (new.gpus, new.workers) > (old.gpus, old.workers):
                     self._placement = new
                     self.report(Arranged(new.workers, new.nodes))
-            with contextlib.suppress(Exception):  # Such as a head that is restarting.
+            with contextlib.suppress(Exception):  # The head may be restarting.
                 # Without GPUs a worker has a node to itself, so it asks for more CPUs than any node has left.
                 cpus = 0 if gpus_each else max(1, *(node.cpus for node in _nodes()))
                 placeholders.keep(self._missing_workers(), num_gpus=gpus_each, num_cpus=cpus)
 
     def _missing_workers(self) -> int:
-        """How many workers there is work for, beyond those that the autoscaler knows of."""
+        """Counts the workers that there is work for, beyond those that the autoscaler knows of."""
         assert self._placement
         slots = list(self._slots.values())
         # The actor of a worker that waits for room is demand in itself.
@@ -124,7 +127,7 @@ class Pool:
         os.environ.update(embedded.head_environment(self._scratch))
         if paths := os.environ.get("PYTHONPATH"):
             os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths.split(os.pathsep))
-        # Stops Ray from running the head as part of a job that this process was started by.
+        # Stops Ray from running the head as part of a Ray job that this process was started by.
         os.environ.pop(JOB_CONFIG, None)
         self._init(address="local", num_cpus=devices.cores(), include_dashboard=False, object_store_memory=1 << 30)
 

@@ -1,4 +1,4 @@
-"""One worker's place in the pool: starts its actor, carries its messages, and ends it when it fails or hangs."""
+"""Looks after one worker of the pool: starts its actor, carries its messages, and ends it when it fails or hangs."""
 
 import contextlib
 import dataclasses
@@ -42,7 +42,7 @@ class _Hung(Exception):
 
 
 class RayWorker(Worker):
-    """A worker with what it needs on a Ray cluster."""
+    """This is a worker with what it needs on a Ray cluster."""
 
     def node_id(self) -> str:
         import ray
@@ -55,7 +55,7 @@ class RayWorker(Worker):
 
 
 def _hub_token(commands: list[Command]) -> str | None:
-    """The user's token, from `HF_TOKEN` or `hf auth login`, if these commands may download from the hub."""
+    """Returns the user's token, from `HF_TOKEN` or `hf auth login`, if these commands may download from the hub."""
     readers = [command for command in commands if isinstance(command, Hash | Load)]
     if not any(file.repo for command in readers for file in command.files.values()):
         return None
@@ -89,9 +89,9 @@ class Slot:
         self._serial = 0
         self._swapping = False
         self._deaths = 0
-        """In a row, with no engine to blame."""
+        """It counts the deaths in a row that had no engine to blame."""
         self._unplaced = False
-        """Whether the driver has been told that this worker has no node. It then sends nothing until `Started`."""
+        """Once the driver has been told that this worker has no node, it sends nothing until `Started`."""
         self._watchdog = Watchdog(deadlines)
         self._hashing: dict[int, Hash] = {}
         self.commands: SimpleQueue[Command] = SimpleQueue()
@@ -108,7 +108,8 @@ class Slot:
     def stop(self) -> None:
         import ray
 
-        actor, self._actor, self._engine, self._node = self._actor, None, None, None
+        actor, self._actor = self._actor, None
+        self._engine = self._node = None
         self._watchdog = Watchdog(self._deadlines)
         if actor is not None:
             with contextlib.suppress(ray.exceptions.RayError):
@@ -129,7 +130,10 @@ class Slot:
                     self._deaths = 0
                 if isinstance(event, Hashed | Lost):
                     event = dataclasses.replace(event, node=self._node)
-                self._lose(event) if isinstance(event, Lost) else self._report(event)
+                if isinstance(event, Lost):
+                    self._lose(event)
+                else:
+                    self._report(event)
 
     def _waiting(self) -> list[Command]:
         return [self.commands.get() for _ in range(self.commands.qsize())]
@@ -175,7 +179,7 @@ class Slot:
         return events
 
     def _place(self) -> bool:
-        """Start the actor, and wait for it to have a node. Returns False if its work went to others meanwhile."""
+        """Starts the actor, and waits for it to have a node. Returns False if its work went to others meanwhile."""
         import ray
 
         self._actor = self._start(self._number)

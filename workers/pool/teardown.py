@@ -22,7 +22,7 @@ def end_descendants(scratch: Path) -> None:
     helper = subprocess.Popen([sys.executable, "-P", __file__, scratch], stdout=subprocess.PIPE)
     assert helper.stdout
     helper.stdout.readline()
-    psutil.wait_procs([own for own in psutil.Process().children() if own.pid != helper.pid], timeout=_PATIENCE)
+    psutil.wait_procs([child for child in psutil.Process().children() if child.pid != helper.pid], timeout=_PATIENCE)
 
 
 def _main(scratch: str) -> None:

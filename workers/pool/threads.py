@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 
 JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-"""The variable in which Ray gives a submitted job its runtime environment."""
+"""In this variable, Ray gives a submitted Ray job its runtime environment."""
 
 
 def users_threads(env: Mapping[str, str]) -> int | None:
-    """The number of threads that the user of a driver with this environment asks for, if any."""
+    """Returns the number of threads that the user of a driver with this environment asks for, if any."""
     if JOB_CONFIG in env:
-        # A job's command inherits the value that Ray gave to the actor which started it.
+        # A Ray job's command inherits the value that Ray gave to the actor which started it.
         env = (json.loads(env[JOB_CONFIG]).get("runtime_env") or {}).get("env_vars") or {}
     elif "RAY_RAYLET_PID" in env:
         # In a task or an actor, Ray sets it to the CPUs that were reserved for that one.

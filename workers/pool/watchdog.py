@@ -2,7 +2,7 @@
 
 from evalsweep.workers.messages import Add, Command, Deadlines, Event, Load, Loaded, Output
 
-# If this process was itself suspended, as a batch scheduler may do to a whole job, the engine is not to blame.
+# If this process was itself suspended, as a batch scheduler may do to a whole Slurm job, the engine is not to blame.
 _LONGEST_TICK = 5.0
 
 
@@ -29,7 +29,7 @@ class Watchdog:
                 self._unfinished -= len(event.responses) + len(event.failures)
 
     def tick(self, seconds: float, *, replied: bool) -> str | None:
-        """What is overdue, if anything. A worker that does not reply at all is timed even without an engine."""
+        """Returns what is overdue, if anything. A worker that does not reply at all is timed even without an engine."""
         working = self._unfinished and not self.loading
         self._quiet = self._quiet + min(seconds, _LONGEST_TICK) if working or self.loading or not replied else 0
         if working and self._quiet > self._deadlines.stall:

@@ -1,1 +1,1 @@
-"""TODO."""
+"""Starts our own processes, and sees to it that none outlives its run. Start at `child.py`."""

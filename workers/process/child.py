@@ -1,6 +1,6 @@
-"""A helper process that exchanges pickled messages with the driver.
+"""Starts a process of ours that exchanges pickled messages with the driver.
 
-`multiprocessing` would import the user's main script again, and its children share the terminal's Ctrl-C.
+It is no `multiprocessing.Process`, which would import the user's main script again, and share the terminal's Ctrl-C.
 """
 
 import contextlib
@@ -8,13 +8,12 @@ import ctypes
 import functools
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, BinaryIO
@@ -24,13 +23,13 @@ from evalsweep.workers.process.environment import NO_TELEMETRY, collect_garbage_
 
 @dataclass(frozen=True, slots=True)
 class Exited:
-    """The last thing that a child delivers."""
+    """This is the last thing that a child delivers."""
 
     status: int
 
 
 def open_log(log: Path) -> BinaryIO:
-    """On a full disk the log is what can best be spared."""
+    """Opens the log, or nothing on a full disk, where the log is what can best be spared."""
     try:
         log.parent.mkdir(parents=True, exist_ok=True)
         return log.open("ab")
@@ -40,7 +39,7 @@ def open_log(log: Path) -> BinaryIO:
 
 class Child:
     def __init__(self, module: str, log: Path, deliver: Callable[[Any], None], env: Mapping[str, str]) -> None:
-        ours, theirs = socket.socketpair()
+        ours, theirs = Pipe()
         with theirs, open_log(log) as output:
             self._process = subprocess.Popen(
                 # -P keeps the working folder off the path, where a user's `datasets.py` would shadow the library.
@@ -52,17 +51,17 @@ class Child:
                 env={**os.environ, **NO_TELEMETRY, **env},
                 start_new_session=True,
             )
-        self._connection = Connection(ours.detach())
+        self._connection = ours
         self._outbox: SimpleQueue[Any] = SimpleQueue()
         threading.Thread(target=self._write, daemon=True).start()
         threading.Thread(target=self._read, args=(deliver,), daemon=True).start()
 
     def send(self, message: object) -> None:
-        """Never blocks, however busy the child is."""
+        """Queues the message. It never blocks, however busy the child is."""
         self._outbox.put(message)
 
     def close(self, patience: float = 0) -> None:
-        """Send None, which asks the child to end, and after `patience` seconds kill it and what it started."""
+        """Sends None, which asks the child to end, and after `patience` seconds kills it and what it started."""
         self._outbox.put(None)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)
@@ -84,7 +83,7 @@ class Child:
 
 
 def connect() -> Connection:
-    """The child's end of the connection."""
+    """Returns the child's end of the connection."""
     collect_garbage_rarely()
     descriptor = int(sys.argv[1])
     os.set_inheritable(descriptor, False)
@@ -92,12 +91,12 @@ def connect() -> Connection:
 
 
 def die_with_parent() -> None:
-    """Have Linux kill this process when its parent dies. No thread could: a runaway scorer may hold the GIL."""
+    """Has Linux kill this process when its parent dies. No thread could: a runaway scorer may hold the GIL."""
     parent_death()()
 
 
 def parent_death() -> Callable[[], object]:
-    """`die_with_parent`, for between a fork and an exec, where loading a library could deadlock."""
+    """Returns a `die_with_parent` for use between a fork and an exec, where loading a library could deadlock."""
     if sys.platform != "linux":
         return lambda: None
     set_parent_death_signal = 1

@@ -1,4 +1,4 @@
-"""Settings for every process of ours."""
+"""Holds the settings for every process of ours."""
 
 import gc
 
@@ -14,5 +14,5 @@ NO_TELEMETRY = {
 
 
 def collect_garbage_rarely() -> None:
-    """At Python's default thresholds, collection takes a sixth of the time that importing torch and its kin does."""
+    """At Python's default thresholds, collection takes a sixth of the time of importing torch and transformers."""
     gc.set_threshold(100_000, 20, 100)

@@ -11,14 +11,14 @@ _SCRIPT = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$1"; kill -9 0) &'
 
 
 def guard(scratch: Path) -> None:
-    """Also removes the worker's scratch folder."""
+    """Starts the guard, which also removes the worker's scratch folder."""
     with contextlib.suppress(OSError):
         os.setpgid(0, 0)
     if os.getpgid(0) != os.getpid():
         return
-    reading, writing = os.pipe()
-    quiet = subprocess.DEVNULL
-    subprocess.run(["/bin/sh", "-c", _SCRIPT, "evalsweep-guard", scratch], stdin=reading, stdout=quiet, stderr=quiet)
-    os.close(reading)
-    held = [writing]
-    os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
+    command = ["/bin/sh", "-c", _SCRIPT, "evalsweep-guard", str(scratch)]
+    shell = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    shell.wait()
+    assert shell.stdin
+    # This also holds the pipe open for as long as the worker lives.
+    os.register_at_fork(after_in_child=shell.stdin.close)

@@ -1,4 +1,4 @@
-"""The real scheduler, driven without Ray."""
+"""These tests drive the real scheduler without Ray."""
 
 import random
 from collections import Counter
@@ -7,37 +7,38 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalsweep.orchestrator.scheduler.recovery import Recovery, Verdict
+from evalsweep.orchestrator.scheduler.recovery import JobFaults, Recovery, Verdict
 from evalsweep.orchestrator.scheduler.scheduler import MAX_HASHING, Hash, Load, Open, PendingRequest, Scheduler, Send
 
 
-def units(job, count, tokens=10):
+def requests(job, count, tokens=10):
     return [PendingRequest(f"{job}/{row}", "shard", row, row // 4, tokens) for row in range(count)]
 
 
 def settle(scheduler, sizes):
-    """The actions up to the next wait, with jobs opened as the driver would."""
+    """Returns the actions up to the next wait, with jobs opened as the driver would."""
     actions = []
     while True:
         actions += (new := scheduler.schedule())
         if not new or not isinstance(new[-1], Open):
             return actions
         job = new[-1].job
-        scheduler.opened(job, units(job, sizes[job])) if sizes[job] else scheduler.close(job)
+        scheduler.opened(job, requests(job, sizes[job])) if sizes[job] else scheduler.close(job)
 
 
 class World:
-    """Workers that do what the scheduler says, and fail in every way."""
+    """Its workers do what the scheduler says, and fail in every way."""
 
     def __init__(self, sizes, workers, rng):
         self.sizes, self.workers, self.rng = sizes, workers, rng
         self.scheduler = Scheduler()
         self.recovery = Recovery(self.scheduler)
-        self.unborn = list(range(len(sizes)))
-        self.keys = [unit.key for job, size in enumerate(sizes) for unit in units(job, size)]
+        self.faults = [JobFaults(job) for job in range(len(sizes))]
+        self.unadmitted = list(range(len(sizes)))
+        self.keys = [request.key for job, size in enumerate(sizes) for request in requests(job, size)]
         self.poisons = set(rng.sample(self.keys, min(len(self.keys), rng.choice([0, 0, 1, 2]))))
         self.hashing, self.loading, self.held, self.absent, self.grown = {}, set(), {}, set(), False
-        self.answers, self.convicted, self.given_up = Counter(), Counter(), set()
+        self.answers, self.blamed, self.given_up = Counter(), Counter(), set()
 
     def follow(self):
         scheduler = self.scheduler
@@ -50,18 +51,18 @@ class World:
                     self.loading.add(worker)
                 case Send(worker, job, sent):
                     assert worker not in self.loading and scheduler.job_of(worker) == job
-                    self.held.setdefault(worker, []).extend(unit.key for unit in sent)
+                    self.held.setdefault(worker, []).extend(request.key for request in sent)
         assert len(self.hashing) <= MAX_HASHING
         self.loading = {worker for worker in self.loading if scheduler.job_of(worker) is not None}
 
     def events(self):
         found = [(self.hashed, job) for job in self.hashing] + [(self.loaded, worker) for worker in self.loading]
         found += [(self.answer, worker) for worker, keys in self.held.items() if keys]
-        found += [(self.arrive, worker) for worker in self.absent] + [(self.admit, job) for job in self.unborn]
+        found += [(self.arrive, worker) for worker in self.absent] + [(self.admit, job) for job in self.unadmitted]
         return found + [(self.grow, self.workers)] * (not self.grown)
 
     def admit(self, job):
-        self.unborn.remove(job)
+        self.unadmitted.remove(job)
         self.scheduler.add(job, hashed=self.rng.random() < 0.3, first=self.rng.random() < 0.5)
 
     def grow(self, workers):
@@ -89,13 +90,13 @@ class World:
             return self.crash(worker)
         self.held[worker] = [key for key in self.held[worker] if key not in keys]
         self.answers.update(keys)
-        self.recovery.progressed(job, worker)
+        self.recovery.progressed(self.faults[job], worker)
         return self.scheduler.answered(worker, keys) and self.scheduler.close(job)
 
     def lose_node(self, worker):
         self.loading.discard(worker)
         self.held.pop(worker, None)
-        self.hashing = {job: own for job, own in self.hashing.items() if own != worker}
+        self.hashing = {job: other for job, other in self.hashing.items() if other != worker}
         self.absent.add(worker)
         self.scheduler.left(worker)
 
@@ -104,16 +105,16 @@ class World:
         self.held.pop(worker, None)
         if worker in self.loading:
             self.loading.remove(worker)
-            self.scheduler.lost(worker)
-            verdict, convicted = self.recovery.could_not_take(job, worker, None), []
+            self.scheduler.requeue(worker)
+            verdict, blamed = self.recovery.could_not_take(self.faults[job], worker, None), []
         else:
-            verdict, convicted = self.recovery.crashed(job, worker)
-        self.convicted.update(unit.key for unit in convicted)
+            verdict, blamed = self.recovery.crashed(self.faults[job], worker)
+        self.blamed.update(request.key for request in blamed)
         if verdict == Verdict.give_up:
             self.given_up.add(job)
-            self.held = {own: keys for own, keys in self.held.items() if self.scheduler.job_of(own) != job}
+            self.held = {other: keys for other, keys in self.held.items() if self.scheduler.job_of(other) != job}
         if verdict == Verdict.give_up or self.scheduler.is_exhausted(job):
-            self.recovery.failed(job)
+            self.recovery.resume_workers(job)
             self.scheduler.close(job)
 
 
@@ -123,9 +124,9 @@ def test_every_request_is_answered_once_under_any_order_of_faults(sizes, workers
     world = World(sizes, workers, rng := random.Random(seed))
     for _ in range(10_000):
         if not world.scheduler.available:
-            world.recovery.pardon()
+            world.recovery.resume_all_workers()
         world.follow()
-        if world.scheduler.finished and not world.unborn:
+        if world.scheduler.finished and not world.unadmitted:
             break
         events = world.events()
         assert events, "the scheduler waits for nothing"
@@ -134,30 +135,31 @@ def test_every_request_is_answered_once_under_any_order_of_faults(sizes, workers
             event = world.crash if kills and rng.random() < 0.5 else world.lose_node
         event(subject)
     assert world.scheduler.finished
-    outcomes = world.answers + world.convicted
+    outcomes = world.answers + world.blamed
     assert set(outcomes.values()) <= {1}
     assert {int(key.partition("/")[0]) for key in world.keys if key not in outcomes} <= world.given_up
     if not kills:
-        assert world.convicted.keys() <= world.poisons, "a lost node counted against a request"
+        assert world.blamed.keys() <= world.poisons, "a lost node counted against a request"
         assert world.poisons or not world.given_up
 
 
 def test_one_bad_request_among_thousands_is_found_in_a_few_restarts():
     scheduler = Scheduler([0], [0])
-    recovery, answered, restarts, convicted = Recovery(scheduler), 0, 0, []
-    while not convicted or not scheduler.is_exhausted(0):
+    recovery, faults = Recovery(scheduler), JobFaults(0)
+    answered, restarts, blamed = 0, 0, []
+    while not blamed or not scheduler.is_exhausted(0):
         for action in settle(scheduler, [8000]):
             if isinstance(action, Load):
                 scheduler.loaded(0, 10**9)
-            elif isinstance(action, Send) and "0/0" in (keys := [unit.key for unit in action.units]):
-                verdict, convicted = recovery.crashed(0, 0)
+            elif isinstance(action, Send) and "0/0" in (keys := [request.key for request in action.requests]):
+                verdict, blamed = recovery.crashed(faults, 0)
                 assert verdict == Verdict.retry
                 restarts += 1
             elif isinstance(action, Send):
                 scheduler.answered(0, keys)
-                recovery.progressed(0, 0)
+                recovery.progressed(faults, 0)
                 answered += len(keys)
-    assert ([unit.key for unit in convicted], answered, restarts) == (["0/0"], 7999, 7)
+    assert ([request.key for request in blamed], answered, restarts) == (["0/0"], 7999, 7)
 
 
 def test_next_checkpoint_is_hashed_while_this_one_runs_and_not_opened():
@@ -178,7 +180,7 @@ def test_supply_is_bounded_in_tokens_and_keeps_a_samples_requests_together():
     scheduler = Scheduler([0], [0])
     settle(scheduler, [100])
     scheduler.loaded(0, 55)
-    assert settle(scheduler, [100]) == [Send(0, 0, units(0, 8))]
+    assert settle(scheduler, [100]) == [Send(0, 0, requests(0, 8))]
     assert settle(scheduler, [100]) == []
 
 
@@ -188,7 +190,7 @@ def test_idle_worker_joins_only_if_the_work_left_outweighs_the_load(load_seconds
     settle(scheduler, [104])
     scheduler.loaded(0, 40, load_seconds)
     settle(scheduler, [104])
-    scheduler.answered(0, [unit.key for unit in units(0, 4)], seconds=4)
+    scheduler.answered(0, [request.key for request in requests(0, 4)], seconds=4)
     scheduler.grow(2)
     assert (Load(1, 0) in settle(scheduler, [104])) == joins
 
@@ -197,16 +199,17 @@ def fail_loads(nodes, healthy=()):
     """Workers on these nodes take one job. Returns the nodes that failed before it was given up or loaded."""
     scheduler = Scheduler([0], [0])
     scheduler.grow(len(nodes))
-    recovery, failed, loading = Recovery(scheduler), "", []
+    recovery, faults = Recovery(scheduler), JobFaults(0)
+    failed, loading = "", []
     recovery.nodes = len(set(nodes))
     while True:
         loading += [action.worker for action in settle(scheduler, [1]) if isinstance(action, Load)]
         if nodes[worker := loading.pop(0)] in healthy:
             return failed, "loaded"
-        scheduler.lost(worker)
+        scheduler.requeue(worker)
         failed += nodes[worker]
-        if recovery.could_not_take(0, worker, nodes[worker]) == Verdict.give_up:
-            recovery.failed(0)
+        if recovery.could_not_take(faults, worker, nodes[worker]) == Verdict.give_up:
+            recovery.resume_workers(0)
             assert scheduler.available == len(nodes)
             return failed, "given up"
 
@@ -220,8 +223,8 @@ def test_checkpoint_is_given_up_after_three_loads_but_not_by_one_node_alone():
 def test_loads_that_fail_side_by_side_are_one_attempt():
     scheduler = Scheduler([0], [0])
     scheduler.grow(5)
-    recovery = Recovery(scheduler)
+    recovery, faults = Recovery(scheduler), JobFaults(0)
     assert sum(isinstance(action, Load) for action in settle(scheduler, [100])) == 5
     for worker in range(4):
-        scheduler.lost(worker)
-        assert recovery.could_not_take(0, worker, None) == Verdict.bench
+        scheduler.requeue(worker)
+        assert recovery.could_not_take(faults, worker, None) == Verdict.suspend

@@ -1,0 +1,52 @@
+"""Counts one job's requests and tokens, and measures its pace."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_RATE_SECONDS = 30
+_FIRST_RATE_SECONDS = 2
+
+
+class _Reading(NamedTuple):
+    time: float
+    tokens_computed: int
+    tokens_left: int
+
+
+class Rates(NamedTuple):
+    """Both are in tokens a second. They differ by what the shortcuts save."""
+
+    computed: float = 0
+    answered: float = 0
+
+
+@dataclass(slots=True)
+class Meter:
+    total: int
+    tokens_left: int
+    """It includes an allowance for each answer."""
+    done: int = 0
+    failed: int = 0
+    tokens_computed: int = 0
+    readings: deque[_Reading] = field(default_factory=deque)
+
+    def take_reading(self) -> None:
+        now = time.monotonic()
+        self.readings.append(_Reading(now, self.tokens_computed, self.tokens_left))
+        while len(self.readings) > 2 and now - self.readings[1].time > _RATE_SECONDS:
+            self.readings.popleft()
+
+    def stop(self) -> None:
+        self.tokens_left = 0
+        self.readings.clear()
+
+    def rates(self) -> Rates:
+        if len(self.readings) < 2:
+            return Rates()
+        first = self.readings[0]
+        if (seconds := time.monotonic() - first.time) < _FIRST_RATE_SECONDS:
+            return Rates()
+        computed = self.tokens_computed - first.tokens_computed
+        return Rates(computed / seconds, (first.tokens_left - self.tokens_left) / seconds)
