@@ -41,7 +41,7 @@ def durably(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def users_file(path: Path) -> Iterator[BinaryIO]:
-    """`durably`, for a path that may be a link, a pipe or a device, which must not be replaced."""
+    """Writes durably, unless the path is a pipe or a device. Neither they nor a link may be replaced."""
     if path.is_dir():
         raise InputError(f"{path} is a folder.", "Name a file.")
     with path.open("wb") if path.exists() and not path.is_file() else durably(path.resolve()) as stream:

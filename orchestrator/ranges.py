@@ -23,7 +23,7 @@ def steps(value: Any) -> tuple[int, int | None]:
 
 
 def moment(value: Any, *, is_end: bool = False) -> float:
-    """In local time, unless it names a zone. A day alone is its start, or with `is_end` its end."""
+    """Reads local time, unless the text names a zone. A day alone is its start, or with `is_end` its end."""
     text = str(value)
     try:
         if text.endswith(tuple("smhd")):

@@ -1,4 +1,4 @@
-"""Small pieces of text that several commands print."""
+"""Formats the small pieces of text that several commands print."""
 
 import math
 import re
@@ -10,17 +10,17 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a model's output cannot drive the terminal."""
+    """Spells out control characters, so that a model's output cannot drive the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def labelled(kind: str, message: str) -> str:
-    """`error: the cause`, with the remedy aligned beneath it."""
+    """Returns `error: the cause`, with the remedy aligned beneath it."""
     return f"{kind}: " + f"\n{' ' * (len(kind) + 2)}".join(map(printable, message.split("\n")))
 
 
 def relative(message: str) -> str:
-    """With its paths given from the working folder, where they lie in it."""
+    """Gives the message's paths from the working folder, where they lie in it."""
     return message if Path.cwd().parent == Path.cwd() else message.replace(f"{Path.cwd()}/", "")
 
 
@@ -34,7 +34,7 @@ def listed(names: Sequence[str], most: int = 5) -> str:
 
 
 def label(model: str, checkpoint: str, step: int | None) -> str:
-    """A checkpoint as queries name it."""
+    """Returns a checkpoint's name as queries give it."""
     return model if checkpoint == model else f"{model}@{checkpoint if step is None else step}"
 
 
@@ -48,7 +48,9 @@ def duration(seconds: float) -> str:
 def figure(value: float | None) -> str:
     if value is None:
         return "n/a"
-    return f"{value:.4f}" if abs(value) < 100 else f"{value:.1f}" if abs(value) < 1e6 else f"{value:.3e}"
+    if abs(value) < 100:
+        return f"{value:.4f}"
+    return f"{value:.1f}" if abs(value) < 1e6 else f"{value:.3e}"
 
 
 def describe_options(options: Mapping[str, Any]) -> str:

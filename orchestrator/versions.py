@@ -8,7 +8,7 @@ from evalsweep.workers import devices
 
 
 def untested() -> list[str]:
-    """A sentence for each library whose installed version is outside its range, with the command that mends it."""
+    """Returns a sentence for each library that is installed outside its range, with the command that mends it."""
     sentences = []
     for requirement in _requirements():
         installed = devices.version(requirement.name)
@@ -23,6 +23,6 @@ def untested() -> list[str]:
 
 
 def _requirements() -> list[Requirement]:
-    """What every run needs, and vLLM. The other extras take no part in a score."""
+    """Returns what every run needs, and vLLM. The other extras take no part in a score."""
     declared = map(Requirement, metadata.requires("evalsweep") or ())
-    return [each for each in declared if each.marker is None or each.marker.evaluate({"extra": "vllm"})]
+    return [needed for needed in declared if needed.marker is None or needed.marker.evaluate({"extra": "vllm"})]

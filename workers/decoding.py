@@ -9,7 +9,7 @@ _LEAD_IN = 8
 
 
 class Text:
-    """One answer as it grows, piece by piece. Each piece is searched once, so the cost is linear in the answer."""
+    """Collects one answer piece by piece. Each piece is searched once, so the cost is linear in the answer."""
 
     def __init__(self, sampling: Sampling, end: str) -> None:
         """`end` is the text of the token that ends it."""
@@ -17,17 +17,17 @@ class Text:
         self._end = end
         self._longest_mark = max(map(len, (*sampling.stop, end, sampling.think_end)))
         self._answer_at = None if sampling.think_end else 0
-        """Where the text begins that stop strings apply to."""
+        """Stop strings apply from here on. It is None while the model may be reasoning."""
         self._pieces: list[str] = []
         self._length = 0
         self._tail = ""
-        """The last characters, in which a mark may have begun."""
+        """A mark may have begun in these last characters."""
         self._opening = ""
-        """The first characters that are not blank, which show whether the model reasons."""
+        """The first characters that are not blank show whether the model reasons."""
         self._has_reasoned = False
         self.is_ended = False
         self.token_seconds: float | None = None
-        """For one that came whole, as its server timed it."""
+        """A server that sends an answer whole may say how long each token took."""
 
     def write(self, piece: str) -> None:
         self._pieces.append(piece)
@@ -45,10 +45,10 @@ class Text:
 
     @property
     def settled(self) -> str:
-        """Without what may yet turn out to begin a stop string."""
+        """Returns the text without what may yet turn out to begin a stop string."""
         text, marks = self.text, (*self._sampling.stop, self._end)
         starts = range(max(0, len(text) - self._longest_mark), len(text))
-        return text[: next((at for at in starts if any(own.startswith(text[at:]) for own in marks)), len(text))]
+        return text[: next((at for at in starts if any(mark.startswith(text[at:]) for mark in marks)), len(text))]
 
     @property
     def text(self) -> str:
@@ -61,7 +61,7 @@ class Text:
         return text.partition(self._end)[0] if self._end else text
 
     def _find_answer(self, piece: str, recent: str) -> int | None:
-        """It begins after the blank lines that follow the reasoning, which many tasks would stop at."""
+        """Returns where the answer begins: after the reasoning and its blank lines, which many tasks would stop at."""
         think_start, think_end = self._sampling.think_start, self._sampling.think_end
         if not self._has_reasoned:
             if think_end not in recent:
@@ -72,7 +72,7 @@ class Text:
 
 
 class Answer(Text):
-    """One that grows token by token."""
+    """Collects one answer token by token."""
 
     def __init__(
         self, tokenizer: Any, prompt: list[int], sampling: Sampling, end_tokens: Collection[int] | None

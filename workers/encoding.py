@@ -12,11 +12,11 @@ from evalsweep.tasks.requests import Request
 from evalsweep.workers import prefixes
 
 TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
-_MESSAGES = '{"chat for a server": '
+_CHAT_MARK = '{"chat for a server": '
 
 
 class Span(NamedTuple):
-    """Tokens for the model, of which the last `scored` are the continuation."""
+    """Holds tokens for the model, of which the last `scored` are the continuation."""
 
     tokens: list[int]
     scored: int = 0
@@ -41,17 +41,17 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool, add_bos_token: bool
 
 
 def as_messages(messages: list[dict[str, str]], think: bool | None = None) -> str:
-    """A prompt for a server that applies its own chat template."""
-    switch = {} if think is None else {"chat_template_kwargs": _switch(think)}
-    return f"{_MESSAGES}{json.dumps({'messages': messages, **switch}, ensure_ascii=False)}}}"
+    """Returns the prompt for a server that applies its own chat template."""
+    switch = {} if think is None else {"chat_template_kwargs": _thinking_switch(think)}
+    return f"{_CHAT_MARK}{json.dumps({'messages': messages, **switch}, ensure_ascii=False)}}}"
 
 
 def messages_of(prompt: str) -> dict[str, Any] | None:
-    return json.loads(prompt[len(_MESSAGES) : -1]) if prompt.startswith(_MESSAGES) else None
+    return json.loads(prompt[len(_CHAT_MARK) : -1]) if prompt.startswith(_CHAT_MARK) else None
 
 
-def _switch(think: bool | None) -> dict[str, bool]:
-    """Qwen and GLM call it the first, DeepSeek and Granite the second."""
+def _thinking_switch(think: bool | None) -> dict[str, bool]:
+    """Returns the template settings for thinking. Qwen and GLM read the first, DeepSeek and Granite the second."""
     return {} if think is None else {"enable_thinking": think, "thinking": think}
 
 
@@ -91,7 +91,7 @@ class Encoder:
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt,
                 strftime_now=TEMPLATE_DATE.strftime,
-                **_switch(think),
+                **_thinking_switch(think),
             )
         except jinja2.TemplateError as error:
             raise Unsuited(
@@ -100,13 +100,13 @@ class Encoder:
         return text
 
     def encode(self, texts: Iterable[str]) -> dict[str, list[int]]:
-        """Each distinct text's tokens. One that already starts with BOS, as chat templates do, gets no second."""
+        """Returns each distinct text's tokens. One that starts with BOS, as chat templates do, gets no second."""
         distinct = list(dict.fromkeys(texts))
-        found = self._encode_pieces((text, self._takes_special(text)) for text in distinct)
-        return {text: found[text, self._takes_special(text)] for text in distinct}
+        tokens = self._encode_pieces((text, self._takes_special(text)) for text in distinct)
+        return {text: tokens[text, self._takes_special(text)] for text in distinct}
 
     def spans(self, requests: Sequence[Request]) -> list[list[Span]]:
-        """What the model is run on for each request: one span, or one per window of a long document."""
+        """Returns what the model is run on for each request: one span, or one per window of a long document."""
         blocks = prefixes.shared_prefixes({_context(request) for request in requests})
         tokens = self.encode(blocks.values())
         tokens |= self._encode_after(blocks, tokens)
@@ -116,20 +116,20 @@ class Encoder:
         )
         return [self._spans(request, tokens) for request in requests]
 
-    def _encode_after(self, prefix_of: Mapping[str, str], known: Mapping[str, list[int]]) -> dict[str, list[int]]:
+    def _encode_after(self, prefix_of: Mapping[str, str], encoded: Mapping[str, list[int]]) -> dict[str, list[int]]:
         """Encodes texts that each begin with a known prefix, without tokenising all of that again."""
-        new = {text: prefix for text, prefix in prefix_of.items() if text not in known}
+        new = {text: prefix for text, prefix in prefix_of.items() if text not in encoded}
         tails = {}
         for text, prefix in new.items():
             if self._splices and len(prefix) >= prefixes.SHORTEST_PREFIX:
                 start, special = len(prefix) - prefixes.TAIL_CHARACTERS, self._takes_special(text)
                 tails[text] = (prefix[start:], special), (text[start:], special)
         pieces = self._encode_pieces(piece for pair in tails.values() for piece in pair)
-        found = {}
+        joined = {}
         for text, (tail, longer_tail) in tails.items():
-            if spliced := prefixes.splice(known[new[text]], pieces[tail], pieces[longer_tail]):
-                found[text] = spliced
-        return found | self.encode(text for text in new if text not in found)
+            if spliced := prefixes.splice(encoded[new[text]], pieces[tail], pieces[longer_tail]):
+                joined[text] = spliced
+        return joined | self.encode(text for text in new if text not in joined)
 
     def _takes_special(self, text: str) -> bool:
         return self._special and not (self._prefix_text and text.startswith(self._prefix_text))
@@ -137,18 +137,18 @@ class Encoder:
     def _encode_pieces(self, pieces: Iterable[tuple[str, bool]]) -> dict[tuple[str, bool], list[int]]:
         """Takes pairs of a text and whether it gets the tokenizer's special tokens."""
         distinct = dict.fromkeys(pieces)
-        found: dict[tuple[str, bool], list[int]] = {}
+        tokens: dict[tuple[str, bool], list[int]] = {}
         for special in (True, False):
             if group := [piece for piece in distinct if piece[1] == special]:
-                found |= zip(group, self._tokens([text for text, _ in group], special), strict=True)
-        return found
+                tokens |= zip(group, self._tokens([text for text, _ in group], special), strict=True)
+        return tokens
 
     def _tokens(self, texts: list[str], special: bool) -> list[list[int]]:
-        found = self.tokenizer(texts, add_special_tokens=special, return_attention_mask=False, verbose=False)
-        return list(found["input_ids"])
+        batch = self.tokenizer(texts, add_special_tokens=special, return_attention_mask=False, verbose=False)
+        return list(batch["input_ids"])
 
     def _prefixed(self, tokens: list[int]) -> list[int]:
-        """Something to condition the first token on, unless the text brings its own."""
+        """Puts BOS or EOS first, to condition the first token on, unless the text brings its own."""
         if self._prefix is None:
             raise Unsuited("its tokenizer has no BOS or EOS token to begin an empty prompt with.", "Use --tokenizer.")
         return tokens if tokens[:1] == [self._prefix] else [self._prefix, *tokens]
@@ -179,7 +179,7 @@ def _context(request: Request) -> str:
 
 
 def fit(request: Request, spans: Sequence[Span], window: int, *, truncate: bool) -> Request:
-    """The request as it must be asked in this window. `spans` are those of the request as it stands."""
+    """Returns the request as it must be asked in this window. `spans` are those of the request as it stands."""
     length = sum(len(span.tokens) for span in spans)
     cut = dataclasses.replace(request, window=window)
     if request.kind == "loglikelihood_rolling":

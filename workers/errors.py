@@ -6,7 +6,7 @@ from typing import Literal
 from evalsweep.tasks.errors import InputError
 
 Shortage = Literal["work", "cache", "taken"]
-"""What lacked memory: the computing itself, vLLM's cache at its start, or a start on a GPU that is partly taken."""
+"""Says what lacked memory: the computing itself, vLLM's cache at its start, or a start on a partly taken GPU."""
 
 _SHORTAGES: dict[Shortage, str] = {
     "cache": r"no available memory for the cache|larger than the available KV cache|no memory for the KV cache",
@@ -16,10 +16,10 @@ _SHORTAGES: dict[Shortage, str] = {
 
 
 def shortage(error: BaseException) -> Shortage | None:
-    """Goes by the text, since torch raises a plain `RuntimeError` on a CPU, and vLLM wraps its workers' errors."""
+    """Reads the error's text, since torch raises a plain `RuntimeError` on a CPU, and vLLM wraps its workers'."""
     text = f"{type(error).__name__}: {error}"
-    found = next((kind for kind, signs in _SHORTAGES.items() if re.search(signs, text, re.IGNORECASE)), None)
-    return found or (shortage(error.__cause__) if error.__cause__ else None)
+    matched = next((kind for kind, signs in _SHORTAGES.items() if re.search(signs, text, re.IGNORECASE)), None)
+    return matched or (shortage(error.__cause__) if error.__cause__ else None)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""How many workers a cluster takes, and what each of them gets."""
+"""Works out how many workers a cluster takes, and what each of them gets."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class Placement:
     workers: int
     gpus: int
     threads: int
-    """A worker's share of its node's cores. Workers that each use every core run many times slower."""
+    """Each worker gets a share of its node's cores, since workers that each use all run many times slower."""
     nodes: int
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 TAIL_CHARACTERS = 160
-"""How much of a prefix is tokenised again, together with the text that follows it."""
+"""This much of a prefix is tokenised again, together with the text that follows it."""
 SHORTEST_PREFIX = 2 * TAIL_CHARACTERS
 
 _OVERLAP_TOKENS = 6

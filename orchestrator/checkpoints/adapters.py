@@ -26,18 +26,18 @@ _EXTRAS = ("modules_to_save", "use_dora", "lora_bias", "layer_replication", "tra
 @dataclass(frozen=True, slots=True)
 class Adapter:
     files: dict[str, File]
-    """By their names in the engine's folder."""
+    """The keys are their names in the engine's folder."""
     rank: int
-    """With room to spare."""
+    """It is rounded up to one of vLLM's sizes."""
     is_plain: bool
-    """Whether it only adds low-rank products to inner layers. Only the `hf` engine loads any other kind."""
+    """A plain adapter only adds low-rank products to inner layers. Only the `hf` engine loads any other kind."""
     tensors: dict[str, int] | None
     targets: list[str]
-    """The names of the layers that it adapts, as far as they are known."""
+    """It adapts these layers, as far as they are known."""
 
     @property
     def layers(self) -> tuple[str, ...]:
-        """The kinds of layer to leave room on. With the usual ones, other adapters fit the same engine."""
+        """Returns the kinds of layer to leave room on. With the usual ones, other adapters fit the same engine."""
         return tuple(sorted({*_USUAL_LAYERS, *(name.rpartition(".")[2] for name in self.targets)}))
 
 
@@ -57,7 +57,8 @@ def read_adapter(where: str, files: Mapping[str, File], config: Mapping[str, Any
         raise InputError(f"{where}/{CONFIG} has a rank that is not a whole number above 0.", "Save the adapter again.")
     tensors = tensor_sizes([files[name].locate()])
     named = config.get("target_modules") or []
-    targets = [str(own).partition(".lora_")[0] for own in tensors or (named if type(named) is list else [named])]
+    modules = named if type(named) is list else [named]
+    targets = [str(target).partition(".lora_")[0] for target in tensors or modules]
     is_plain = (
         not any(config.get(extra) for extra in _EXTRAS)
         and all(re.fullmatch(r"[\w.]+", target) and not _ENDS.search(target) for target in targets)
@@ -66,11 +67,11 @@ def read_adapter(where: str, files: Mapping[str, File], config: Mapping[str, Any
         and all(".lora_" in tensor for tensor in tensors or ())
     )
     rank = next((size for size in _RANKS if size >= max(ranks)), max(ranks))
-    return Adapter({f"{ADAPTER}/{own}": files[own] for own in (CONFIG, name)}, rank, is_plain, tensors, targets)
+    return Adapter({f"{ADAPTER}/{file}": files[file] for file in (CONFIG, name)}, rank, is_plain, tensors, targets)
 
 
 def find_base(checkpoint: Checkpoint, config: Mapping[str, Any]) -> str:
-    """A folder or a hub id."""
+    """Returns the folder or hub id of the adapter's base."""
     base = checkpoint.spec.base or str(config.get("base_model_name_or_path") or "")
     if hub_reference(base) and ("@" in base or not Path(base).parent.is_dir()):
         revision = None if checkpoint.spec.base else config.get("revision")

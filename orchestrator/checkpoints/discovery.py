@@ -28,6 +28,9 @@ _PART = re.compile(
 )
 _DEPTH = 4
 
+_Hit = tuple[Path, distributed.Format | None]
+"""A search finds a path, and for a distributed checkpoint its format."""
+
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
@@ -35,16 +38,16 @@ class Checkpoint:
     name: str
     step: int | None
     path: str
-    """An absolute folder or file, `org/name@revision`, or a label."""
+    """It is an absolute folder or file, `org/name@revision`, or a label."""
     origin: str
-    """The folder or repository that gives the model its name."""
+    """This folder or repository gives the model its name."""
     spec: CheckpointSpec
     distributed_format: distributed.Format | None = None
     """A distributed checkpoint has this, and must be converted before it can be loaded."""
     copy: str | None = None
-    """A staged or converted copy, to be read in its place."""
+    """A staged or converted copy is read in its place."""
     is_staged: bool = False
-    """Whether that copy is to be removed when the checkpoint is done."""
+    """A staged copy is removed when the checkpoint is done."""
 
     @property
     def label(self) -> str:
@@ -54,31 +57,31 @@ class Checkpoint:
     def kind(self) -> Kind:
         if not self.path.startswith("/"):
             return "label" if self.spec.engine == "server" else "folder"
-        return (
-            "gguf" if self.path.lower().endswith(".gguf") else "irpa" if single_files.is_single(self.path) else "folder"
-        )
+        if not single_files.is_single(self.path):
+            return "folder"
+        return "gguf" if self.path.lower().endswith(".gguf") else "irpa"
 
     @property
     def folder(self) -> str:
-        """That holds its files."""
+        """Returns the folder that holds its files."""
         return self.path if self.kind in ("folder", "label") else str(Path(self.path).parent)
 
     def place(self) -> tuple[str, bool, int, str]:
-        """Sorts by model and step."""
+        """Returns a key that sorts by model and step."""
         return self.model, self.step is None, self.step or 0, self.name
 
 
 def absolute(path: str) -> Path:
-    """Links are not followed: a checkpoint is named by the path that the user knows it by."""
+    """Makes the path absolute without following links: a checkpoint is named as the user knows it."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
 class NothingThere(InputError):
-    """A watch waits for checkpoints to appear."""
+    """No checkpoint can be found yet. A watch waits, and looks again."""
 
 
 def hub_reference(text: str) -> tuple[str, str] | None:
-    """The repository and revision, if this is a hub id and not a path."""
+    """Returns the repository and revision, if this is a hub id and not a path."""
     match = _HUB_ID.fullmatch(text)
     if not match or Path(text).exists():
         return None
@@ -92,16 +95,16 @@ def is_pattern(revision: str) -> bool:
 
 
 def discover(spec: CheckpointSpec) -> list[Checkpoint]:
-    """In the order of their steps."""
+    """Returns the checkpoints that one entry of a sweep names, in the order of their steps."""
     if spec.engine == "server" and _is_label(spec.path):
         return [_labelled(spec)]
     reference = None if single_files.is_single(spec.path) else hub_reference(spec.path)
-    found = _on_hub(*reference, spec) if reference else _on_disk(spec)
-    return sorted(found, key=Checkpoint.place)
+    checkpoints = _on_hub(*reference, spec) if reference else _on_disk(spec)
+    return sorted(checkpoints, key=Checkpoint.place)
 
 
 def _is_label(text: str) -> bool:
-    """What looks like a mistyped path is none, or its results would pass for those of the files."""
+    """Tells a label from a path. What looks like a mistyped path is none, or its results would pass for the files'."""
     is_path = text.startswith(("/", ".", "~")) or is_pattern(text) or single_files.is_single(text)
     return not (is_path or Path(text).exists() or ("/" in text and Path(text.partition("/")[0]).is_dir()))
 
@@ -119,7 +122,7 @@ def _on_hub(repo: str, revision: str, spec: CheckpointSpec) -> list[Checkpoint]:
     revisions = fnmatch.filter(hub.list_revisions(repo), revision) if is_pattern(revision) else [revision]
     if not revisions:
         raise NothingThere(f"no branch or tag of {repo} matches '{revision}'.", "Check the pattern.")
-    return [_revision(repo, own, spec) for own in revisions]
+    return [_revision(repo, name, spec) for name in revisions]
 
 
 def _revision(repo: str, revision: str, spec: CheckpointSpec) -> Checkpoint:
@@ -128,14 +131,14 @@ def _revision(repo: str, revision: str, spec: CheckpointSpec) -> Checkpoint:
 
 
 def as_named(text: str, revision: str | None) -> Checkpoint:
-    """With the names that a run would give to a folder or hub id, which need not exist here."""
+    """Returns a checkpoint with the names that a run would give to a folder or hub id, which need not exist here."""
     spec, folder = CheckpointSpec(path=text), Path(text)
     is_folder = _is_checkpoint_name(folder.name) or (folder.parts or [""])[0] in _GENERIC
     if not is_folder and (_HUB_ID.fullmatch(text) or (folder.name == text and revision not in (None, "main"))):
-        found = _revision(text, revision or "main", spec)
+        checkpoint = _revision(text, revision or "main", spec)
     else:
-        found = _named(folder, folder, spec)
-    return dataclasses.replace(found, model=found.model or text, name=found.name or text)
+        checkpoint = _named(folder, folder, spec)
+    return dataclasses.replace(checkpoint, model=checkpoint.model or text, name=checkpoint.name or text)
 
 
 def _on_disk(spec: CheckpointSpec) -> list[Checkpoint]:
@@ -146,41 +149,38 @@ def _on_disk(spec: CheckpointSpec) -> list[Checkpoint]:
                 f"{spec.path} is a file.", "Name a .gguf or .irpa file, or the folder that holds config.json."
             )
         return [_named_file(path, spec)]
-    roots = [path] if path.is_dir() else [Path(own) for own in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+    roots = [path] if path.is_dir() else list(map(Path, sorted(glob.glob(str(path), recursive=True))))  # noqa: PTH207
     if not roots:
         raise NothingThere(
             f"the checkpoint {spec.path} does not exist.", "Give a folder, a glob, or a hub id (org/name)."
         )
-    found = [
-        _named_file(own, spec)
-        if single_files.is_single(own.name) and not own.is_dir()
-        else dataclasses.replace(_named(own, root, spec), distributed_format=saved_as)
-        for root in roots
-        for own, saved_as in _within(root, spec)
-    ]
-    found = list({own.path: own for own in found}.values())  # The parts of a split file are one checkpoint.
-    if not found:
+    by_path = {}  # The parts of a split file are one checkpoint.
+    for root in roots:
+        for hit, saved_as in _within(root, spec):
+            is_file = single_files.is_single(hit.name) and not hit.is_dir()
+            checkpoint = _named_file(hit, spec) if is_file else _named(hit, root, spec)
+            by_path[checkpoint.path] = dataclasses.replace(checkpoint, distributed_format=saved_as)
+    if not by_path:
         raise NothingThere(
             f"{spec.path} holds no checkpoint.",
             "A checkpoint is a folder with config.json and weights, or a .gguf file.",
         )
-    return found
+    return list(by_path.values())
 
 
-def _within(root: Path, spec: CheckpointSpec) -> list[tuple[Path, distributed.Format | None]]:
+def _within(root: Path, spec: CheckpointSpec) -> list[_Hit]:
     if not root.is_dir():
         return [(root, None)] if single_files.is_model(root.name) else []
-    found = _search(root, _DEPTH if spec.nested else 0)
+    hits = _search(root, _DEPTH if spec.nested else 0)
     if suffix := {"llamacpp": ".gguf", "sharktank": ".irpa"}.get(spec.engine):
         # Such a file often lies in the folder that it was made from.
-        files = (file for own, _ in found for file in (sorted(own.glob("*")) if own.is_dir() else [own]))
-        return [
-            (own, None) for own in files if single_files.is_model(own.name) and own.suffix.lower() == suffix
-        ] or found
-    return found
+        files = (file for path, _ in hits for file in (sorted(path.glob("*")) if path.is_dir() else [path]))
+        if models := [file for file in files if single_files.is_model(file.name) and file.suffix.lower() == suffix]:
+            return [(file, None) for file in models]
+    return hits
 
 
-def _search(folder: Path, depth: int) -> list[tuple[Path, distributed.Format | None]]:
+def _search(folder: Path, depth: int) -> list[_Hit]:
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError:
@@ -197,14 +197,16 @@ def _search(folder: Path, depth: int) -> list[tuple[Path, distributed.Format | N
         # Trainers save the final model in the run's own folder, beside the earlier checkpoints. DeepSpeed saves its
         # optimizer's state inside a checkpoint, under the name of a step.
         children = [child for child in children if _is_checkpoint_name(child.name) or child.name == "checkpoints"]
-        below = [own for child in children for own in _search(child, depth - 1)]
-        return [(folder, None), *(own for own in below if not (own[1] and (is_step or "latest" in names)))]
+        below = [hit for child in children for hit in _search(child, depth - 1)]
+        if is_step or "latest" in names:
+            below = [(path, saved_as) for path, saved_as in below if not saved_as]
+        return [(folder, None), *below]
     if saved_as := distributed.recognise(names):
         exported = folder / "huggingface"
         whole = exported.is_dir() and _is_loadable([path.name for path in exported.glob("*")])
         return [(exported, None) if whole else (folder, saved_as)]
-    below = [own for child in children for own in _search(child, depth - 1)]
-    if all(own.is_file() for own, _ in below):
+    below = [hit for child in children for hit in _search(child, depth - 1)]
+    if all(path.is_file() for path, _ in below):
         below += [(folder / name, None) for name in names if single_files.is_model(name)]
     # What is meant to be a checkpoint is reported as broken, not passed over.
     meant = is_step and names != ["data.pt"]  # verl leaves that behind when it deletes a checkpoint.
@@ -226,7 +228,7 @@ def _is_weights(name: str) -> bool:
 
 
 def holds_weights(path: str) -> bool:
-    """False for a folder that is gone, and for what a deletion has left of one."""
+    """Returns False for a folder that is gone, and for what a deletion has left of one."""
     try:
         names = os.listdir(path)  # noqa: PTH208
     except OSError:
@@ -243,27 +245,31 @@ def _is_checkpoint_name(name: str) -> bool:
 
 
 def _skip_generic(folder: Path) -> Path:
-    return next((own for own in (folder, *folder.parents) if own.name and own.name.lower() not in _GENERIC), folder)
+    return next((path for path in (folder, *folder.parents) if path.name and path.name.lower() not in _GENERIC), folder)
 
 
 def _named(folder: Path, root: Path, spec: CheckpointSpec) -> Checkpoint:
+    # huggingface_hub makes these paths, but has no function that reads one back.
     if folder.parent.name == "snapshots" and (cached := folder.parent.parent).name.startswith("models--"):
         repo = cached.name.removeprefix("models--").replace("--", "/")
         return Checkpoint(spec.model or repo, folder.name, None, str(folder), repo, spec)
-    own = _skip_generic(folder)
-    if own.name.startswith("global_step") and _is_step_name(own.parent.name):  # DeepSpeed's part of a checkpoint.
-        own = own.parent
-    in_run = own.parent == root and root.name.lower() not in _GENERIC
-    run = _skip_generic(own.parent) if _is_checkpoint_name(own.name) or in_run else own
-    numbered = _STEP.fullmatch(own.name) or re.search(r"(?:step|checkpoint)[-_=]?(\d{1,15})$", own.name)
+    namesake = _skip_generic(folder)
+    if namesake.name.startswith("global_step") and _is_step_name(
+        namesake.parent.name
+    ):  # DeepSpeed's part of a checkpoint.
+        namesake = namesake.parent
+    in_run = namesake.parent == root and root.name.lower() not in _GENERIC
+    run = _skip_generic(namesake.parent) if _is_checkpoint_name(namesake.name) or in_run else namesake
+    numbered = _STEP.fullmatch(namesake.name) or re.search(r"(?:step|checkpoint)[-_=]?(\d{1,15})$", namesake.name)
     step = int(numbered[1]) if numbered else None
-    return Checkpoint(spec.model or run.name or own.name, own.name, step, str(folder), str(run), spec)
+    return Checkpoint(spec.model or run.name or namesake.name, namesake.name, step, str(folder), str(run), spec)
 
 
 def _named_file(path: Path, spec: CheckpointSpec) -> Checkpoint:
-    """The precisions of one model are its checkpoints. With steps, each precision is a model, and has its own curve."""
+    """Names a file. A model's precisions are its checkpoints, but with steps each is a model, with its own curve."""
     path = single_files.first_part(path)
-    (base, step, precision), folder = single_files.read_name(path), _named(path.parent, path.parent, spec)
+    base, step, precision = single_files.read_name(path)
+    folder = _named(path.parent, path.parent, spec)
     model, origin = (base, str(path.parent)) if base else (folder.model, folder.origin)
     if step is None and folder.step is not None:
         model, origin, step = base or folder.model, folder.origin, folder.step
@@ -276,8 +282,9 @@ def _named_file(path: Path, spec: CheckpointSpec) -> Checkpoint:
 
 
 def signature(checkpoint: Checkpoint) -> list[tuple[str, int, int]]:
-    """The name, size and mtime of each file that could be part of it. Logs, which never stop growing, are not."""
-    root, found = Path(checkpoint.copy or checkpoint.folder), []
+    """Returns the name, size and mtime of each file that could be part of it. Logs, which keep growing, are not."""
+    root = Path(checkpoint.copy or checkpoint.folder)
+    stamps = []
     paths: Iterable[Path] = root.rglob("*") if checkpoint.distributed_format else root.glob("*")
     if checkpoint.kind in ("gguf", "irpa"):
         paths = single_files.parts(root / Path(checkpoint.path).name).values()
@@ -285,12 +292,12 @@ def signature(checkpoint: Checkpoint) -> list[tuple[str, int, int]]:
         with contextlib.suppress(OSError):
             if _PART.search(path.name):
                 status = path.stat()
-                found.append((str(path.relative_to(root)), status.st_size, status.st_mtime_ns))
-    return sorted(found)
+                stamps.append((str(path.relative_to(root)), status.st_size, status.st_mtime_ns))
+    return sorted(stamps)
 
 
 def check_names(checkpoints: Sequence[Checkpoint]) -> None:
-    """Refuse names under which two sources' scores would mix."""
+    """Refuses names under which two sources' scores would mix."""
     origins: dict[str, Checkpoint] = {}
     paths: dict[tuple[str, str], Checkpoint] = {}
     for checkpoint in checkpoints:

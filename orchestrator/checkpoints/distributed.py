@@ -33,12 +33,14 @@ _FORMATS = (
 
 
 def recognise(names: Collection[str]) -> Format | None:
-    """From the names in a folder that has no loadable weights."""
-    return next((own for own in _FORMATS if all(fnmatch.filter(names, sign) for sign in own.signs)), None)
+    """Returns the format of a folder that has these names in it, and no loadable weights."""
+    return next(
+        (candidate for candidate in _FORMATS if all(fnmatch.filter(names, sign) for sign in candidate.signs)), None
+    )
 
 
-def needs_converting(path: str, found: Format) -> InputError:
+def needs_converting(path: str, saved_as: Format) -> InputError:
     return InputError(
-        f"{path} is a distributed checkpoint of {found.name}, which no engine loads.",
-        f"Convert it with --convert '{found.command}'",
+        f"{path} is a distributed checkpoint of {saved_as.name}, which no engine loads.",
+        f"Convert it with --convert '{saved_as.command}'",
     )

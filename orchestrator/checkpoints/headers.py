@@ -22,9 +22,9 @@ class Header:
     dtype: str | None = None
     depends_on_window: bool = False
     sizes: dict[str, int] | None = None
-    """As llama.cpp reports them of the file that it serves."""
+    """llama.cpp reports the same sizes for the file that it serves."""
     tokenizer: str = ""
-    """A hash of it."""
+    """It is a hash of the tokenizer."""
     template: str | None = None
     adds_bos: bool | None = None
 
@@ -38,7 +38,8 @@ class ReadGguf:
 
     def _read(self) -> Header:
         readers = [_open_gguf(path) for path in self.parts]
-        fields, tensors = readers[0].fields, [tensor for own in readers for tensor in own.tensors]
+        fields = readers[0].fields
+        tensors = [tensor for reader in readers for tensor in reader.tensors]
 
         def value(name: str) -> Any:
             return fields[name].contents() if name in fields else None
@@ -54,10 +55,10 @@ class ReadGguf:
         return Header(
             window=int(window),
             vocabulary=len(fields["tokenizer.ggml.tokens"].data),
-            depends_on_window=any("rope_factors_long" in own.name for own in tensors),
+            depends_on_window=any("rope_factors_long" in tensor.name for tensor in tensors),
             sizes={
-                "n_params": sum(int(own.n_elements) for own in tensors),
-                "size": sum(int(own.n_bytes) for own in tensors),
+                "n_params": sum(int(tensor.n_elements) for tensor in tensors),
+                "size": sum(int(tensor.n_bytes) for tensor in tensors),
             },
             tokenizer=tokenizer.hexdigest(),
             template=value("tokenizer.chat_template"),
@@ -89,7 +90,8 @@ class ReadIrpa:
 
         check_not_pointer(self.parts[0])
         dataset = load_dataset(self.parts[0])
-        properties, embedding = dataset.properties, dataset.root_theta.optional_tensor("token_embd", "weight")
+        properties = dataset.properties
+        embedding = dataset.root_theta.optional_tensor("token_embd", "weight")
         window = properties.get(f"{properties.get('general.architecture', 'llama')}.context_length")
         if not window or embedding is None or dataset.root_theta.optional_tensor("output", "weight") is None:
             raise InputError(
@@ -102,7 +104,7 @@ class ReadIrpa:
 
 @dataclass(frozen=True, slots=True)
 class GgufTokenizer:
-    """llama.cpp's own, since transformers' reading of the file splits some texts otherwise."""
+    """Uses llama.cpp's tokenizer, since transformers' reading of the file splits some texts otherwise."""
 
     path: Path
     template: str | None

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's files are loaded. They, and no others, make its fingerprint."""
+"""Lists the files of a checkpoint that are loaded. They, and no others, make its fingerprint."""
 
 import fnmatch
 import hashlib
@@ -39,15 +39,14 @@ TOKENIZER = (
 @dataclass(frozen=True, slots=True)
 class Layout:
     weights: dict[str, File]
-    """The tensors' files."""
     configs: dict[str, File]
-    """The configs, the weights' index, and the model's own code."""
+    """These include the weights' index, and the model's custom code."""
     tokenizer: dict[str, File]
     has_custom_code: bool
     adapter: adapters.Adapter | None = None
     """If there is one, the other files are its base's."""
     borrowed_tokenizer: str | None = None
-    """Where the tokenizer was found, if the checkpoint has none and the user named none."""
+    """The tokenizer was found here, if the checkpoint has none and the user named none."""
 
     @property
     def small(self) -> dict[str, File]:
@@ -59,7 +58,7 @@ class Layout:
 
     @property
     def large(self) -> dict[str, File]:
-        """Those that are hashed only just before the checkpoint's turn."""
+        """Returns the files that are hashed only just before the checkpoint's turn."""
         return self.weights | (self.adapter.files if self.adapter else {})
 
     @property
@@ -82,22 +81,23 @@ def find_layout(checkpoint: Checkpoint, memory: Memory, *, trust_remote_code: bo
     if checkpoint.kind != "folder":
         return _without_folder(checkpoint, memory, trust_remote_code=trust_remote_code)
     where = checkpoint.copy or checkpoint.path
-    own = files = _list(where, memory, "config.json")
+    saved = files = _list(where, memory, "config.json")
     adapter = base = None
-    if adapters.CONFIG in own:
-        if _matching(own, ("model*.safetensors", "pytorch_model*.bin")) and not checkpoint.spec.base:
+    code: dict[str, File] = {}
+    if adapters.CONFIG in saved:
+        if _matching(saved, ("model*.safetensors", "pytorch_model*.bin")) and not checkpoint.spec.base:
             raise InputError(
                 f"{where} holds both a model and an adapter.",
                 "Move one of them away, or name the adapter's base with --base.",
             )
-        config = read_json(own[adapters.CONFIG])
-        adapter = adapters.read_adapter(where, own, config)
+        config = read_json(saved[adapters.CONFIG])
+        adapter = adapters.read_adapter(where, saved, config)
         where = base = adapters.find_base(checkpoint, config)
         files = _list(base, memory, "config.json")
     # Mistral's own format counts only where transformers' is not beside it.
     is_mistral = MISTRAL_CONFIG in files and bool(_matching(files, ("consolidated*.safetensors",)))
     if is_mistral and not ("config.json" in files and _matching(files, ("model*.safetensors*", "pytorch_model*"))):
-        configs, code = _matching(files, (MISTRAL_CONFIG, "generation_config.json")), dict[str, File]()
+        configs = _matching(files, (MISTRAL_CONFIG, "generation_config.json"))
         weights, index = _weights(files, where, _MISTRAL_WEIGHTS)
     elif "config.json" in files:
         configs = _matching(files, CONFIGS)
@@ -108,14 +108,14 @@ def find_layout(checkpoint: Checkpoint, memory: Memory, *, trust_remote_code: bo
     for name in configs:
         read_json(configs[name])
 
-    source, files = _find_tokenizer(checkpoint, own, base, memory)
+    source, files = _find_tokenizer(checkpoint, saved, base, memory)
     tokenizer = _tokenizer_files(files, trust_remote_code=trust_remote_code)
     borrowed = None if checkpoint.spec.tokenizer or source == checkpoint.path else source
     return Layout(weights, configs | index | code, tokenizer, bool(code), adapter, borrowed)
 
 
 def _without_folder(checkpoint: Checkpoint, memory: Memory, *, trust_remote_code: bool) -> Layout:
-    """A GGUF file has its own tokenizer, and so may a server."""
+    """Returns the layout of a single file or a label. A GGUF file holds its tokenizer, and a server may have one."""
     folder = checkpoint.copy or checkpoint.folder
     parts = {} if checkpoint.kind == "label" else single_files.parts(Path(folder, Path(checkpoint.path).name))
     if missing := [path.name for path in parts.values() if not path.exists()]:
@@ -137,12 +137,12 @@ def _tokenizer_files(files: Mapping[str, File], *, trust_remote_code: bool) -> d
 
 
 def _find_tokenizer(
-    checkpoint: Checkpoint, own: dict[str, File], base: str | None, memory: Memory
+    checkpoint: Checkpoint, saved: dict[str, File], base: str | None, memory: Memory
 ) -> tuple[str, dict[str, File]]:
-    """Its folder or hub id, and all of the files there."""
+    """Returns the tokenizer's folder or hub id, and all files there. `saved` are the checkpoint's files."""
     where = checkpoint.path
     for source in _tokenizer_sources(checkpoint, base):
-        files = own if source == checkpoint.path else _list(source, memory, "tokenizer_config.json")
+        files = saved if source == checkpoint.path else _list(source, memory, "tokenizer_config.json")
         if _matching(files, _VOCABULARIES):
             return source, files
         # Half of a tokenizer may have a chat template or added tokens, which another would lack.
@@ -216,7 +216,7 @@ def _weights(
 
 
 def _custom_code(files: Mapping[str, File], config: str) -> dict[str, File]:
-    """The modules that a config's `auto_map` names, and those that they import."""
+    """Returns the modules that a config's `auto_map` names, and those that they import."""
     named = read_json(files[config]).get("auto_map") or {}
     groups = named.values() if isinstance(named, dict) else [named]
     classes = [name for group in groups for name in (group if isinstance(group, list) else [group]) if name]
@@ -232,5 +232,5 @@ def _custom_code(files: Mapping[str, File], config: str) -> dict[str, File]:
             code[name] = files[name]
             source = files[name].locate().read_text(errors="replace")
             for module, members in re.findall(r"^\s*from\s+\.(\w*)\s+import\s+(\([^)]*|.*)", source, re.MULTILINE):
-                waiting += [f"{own}.py" for own in ([module] if module else re.findall(r"\w+", members))]
+                waiting += [f"{imported}.py" for imported in ([module] if module else re.findall(r"\w+", members))]
     return code

@@ -11,17 +11,17 @@ T = TypeVar("T")
 
 
 class Picker:
-    """For one entry of a sweep. It remembers its picks, so that a deleted checkpoint's neighbour is not taken too."""
+    """Picks for one entry of a sweep. It remembers its picks, so a deleted checkpoint's neighbour is not taken too."""
 
     def __init__(self) -> None:
         self._picked: dict[tuple[str, int], int] = {}
 
-    def pick(self, found: Sequence[Checkpoint]) -> list[Checkpoint]:
-        """Takes them in the order of their steps. One without a step, such as `final`, counts as the newest."""
+    def pick(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        """Takes checkpoints in the order of their steps. One without a step, such as `final`, counts as the newest."""
         picked = []
-        for _, group in groupby(found, key=lambda checkpoint: checkpoint.model):
-            own = [checkpoint for checkpoint in group if _in_range(checkpoint) and self._is_due(checkpoint)]
-            picked += own[-own[0].spec.last :] if own and own[0].spec.last else own
+        for _, group in groupby(checkpoints, key=lambda checkpoint: checkpoint.model):
+            due = [checkpoint for checkpoint in group if _in_range(checkpoint) and self._is_due(checkpoint)]
+            picked += due[-due[0].spec.last :] if due and due[0].spec.last else due
         return picked
 
     def _is_due(self, checkpoint: Checkpoint) -> bool:
@@ -39,7 +39,7 @@ def _in_range(checkpoint: Checkpoint) -> bool:
 
 
 def by_halves(items: Sequence[T]) -> list[T]:
-    """The last, the first, and then always the middle of the widest gap, later gaps first."""
+    """Returns the last, the first, and then always the middle of the widest gap, later gaps first."""
     order = [len(items) - 1, 0][: len(items)]
     gaps = [(1 - len(items), 0)]
     while gaps:

@@ -1,4 +1,4 @@
-"""Checkpoints that are a GGUF or IRPA file: which files are one, and what a file's name says."""
+"""Tells which GGUF or IRPA files are a checkpoint, and reads what a file's name says."""
 
 import re
 from pathlib import Path
@@ -16,12 +16,12 @@ def is_single(name: str) -> bool:
 
 
 def is_model(name: str) -> bool:
-    """Whether a folder or a glob that holds this file means it."""
+    """Tells whether a folder or a glob that holds this file means it."""
     return is_single(name) and not _NO_MODEL.search(name)
 
 
 def parts(path: Path) -> dict[str, Path]:
-    """The files of a split GGUF, or else the one. Their names are ours, so that renaming them changes no key."""
+    """Returns a split GGUF's files, or else the one. Their names are ours, so that renaming them changes no key."""
     if not (split := _SPLIT.search(path.name)):
         return {f"model{path.suffix.lower()}": path}
     ends = [f"-{number:05}-of-{split[1]}" for number in range(1, max(1, int(split[1])) + 1)]
@@ -35,6 +35,9 @@ def first_part(path: Path) -> Path:
 def read_name(path: Path) -> tuple[str, int | None, str]:
     """`math-step500-Q8_0.gguf` is the model `math`, at step 500, in the precision `Q8_0`. Each may be absent."""
     rest = Path(_SPLIT.sub("", path.name)).stem
-    rest, precision = (rest[: found.start()], found[1]) if (found := _PRECISION.search(rest)) else (rest, "")
-    rest, step = (rest[: found.start()], int(found[1])) if (found := _STEP.search(rest)) else (rest, None)
+    step, precision = None, ""
+    if match := _PRECISION.search(rest):
+        rest, precision = rest[: match.start()], match[1]
+    if match := _STEP.search(rest):
+        rest, step = rest[: match.start()], int(match[1])
     return "" if rest.lower() in ("model", "ggml-model") else rest, step, precision

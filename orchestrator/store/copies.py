@@ -1,4 +1,4 @@
-"""The staged and converted copies of checkpoints that runs have made."""
+"""Records the staged and converted copies of checkpoints that runs have made."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,12 +17,12 @@ class Copy(NamedTuple):
     checkpoint: str
     step: int | None
     path: str
-    """Of the original."""
+    """It is the original's path."""
     origin: str
     run_id: int | None
-    """The run that staged it. None for a converted copy."""
+    """This run staged it. A converted copy has none."""
     wanted: Sequence[Sequence[str]]
-    """The engine key and task hash of each result that it was staged for."""
+    """It was staged for the results with these engine keys and task hashes."""
 
 
 def add(
@@ -39,8 +39,8 @@ def remove(database: Database, folder: str) -> None:
 
 
 def unclaimed(database: Database) -> list[Copy]:
-    """Those that no living run has staged, oldest first."""
+    """Returns the copies that no living run has staged, oldest first."""
     with database.read() as connection:
-        found = [Copy(*row) for row in connection.execute(select(copies))]
-    living = runs.living(database) if found else set()
-    return [copy for copy in found if copy.run_id not in living]
+        stored = [Copy(*row) for row in connection.execute(select(copies))]
+    living = runs.living(database) if stored else set()
+    return [copy for copy in stored if copy.run_id not in living]

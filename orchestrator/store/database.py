@@ -25,7 +25,7 @@ class Damaged(InputError):
 
 
 def check_sqlite() -> str:
-    """Return the version of the SQLite that Python uses, or raise if it is too old for our SQL."""
+    """Returns the version of the SQLite that Python uses, or raises if it is too old for our SQL."""
     version = ".".join(map(str, sqlite3.sqlite_version_info))
     if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
         raise InputError(
@@ -36,7 +36,7 @@ def check_sqlite() -> str:
 
 
 class Database:
-    """For one thread. `rows` needs no SQLAlchemy, whose import takes longer than a query of a large store."""
+    """One thread may use it. `rows` avoids SQLAlchemy, whose import takes longer than a query of a large store."""
 
     def __init__(self, folder: Path, *, create: bool = False) -> None:
         check_sqlite()
@@ -132,10 +132,10 @@ class Database:
             raise InputError(cause, "Check the disk's space and the file's permissions, then run again.") from error
 
     def _revision(self) -> str | None:
-        """Read without alembic, whose import would slow every command."""
+        """Reads the schema's revision without alembic, whose import would slow every command."""
         if not self.rows("SELECT 1 FROM sqlite_master WHERE name = 'alembic_version'"):
             return None
-        return next((found for (found,) in self.rows("SELECT version_num FROM alembic_version")), None)
+        return next((revision for (revision,) in self.rows("SELECT version_num FROM alembic_version")), None)
 
     def _migrate(self) -> None:
         from evalsweep.orchestrator.store import migrations
@@ -149,7 +149,7 @@ class Database:
             migrations.upgrade(connection)
 
     def _set_journal(self, mode: str) -> bool:
-        """SQLite does not wait for the lock that this takes."""
+        """Tries for a while to set the mode, since SQLite does not wait for the lock that this takes."""
         for _ in range(50):
             if self.journal_mode() == mode:
                 return True

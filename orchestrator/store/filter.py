@@ -1,4 +1,4 @@
-"""Which results and scores a query means."""
+"""Says which results and scores a query means, and turns that into SQL."""
 
 import os
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ class Filter:
     metrics: Sequence[str] = ()
     filters: Sequence[str] = ()
     engines: Sequence[str] = ()
-    """Names, or the starts of engine keys."""
+    """Each is a name, or the start of an engine key."""
     variants: Sequence[str] = ()
-    """Their starts."""
+    """Each is the start of a variant."""
     tags: Sequence[str] = ()
     steps: tuple[int, int | None] | None = None
     since: float | None = None
@@ -48,12 +48,12 @@ class Where:
             tagged and f"results.id IN (SELECT result_id FROM main.tags WHERE {tagged})",
             *(f"results.{test} {self._bind(value)}" for test, value in bounds.items() if value is not None),
         ]
-        return [own for own in conditions if own]
+        return list(filter(None, conditions))
 
     def scores(self) -> list[str]:
         wanted = self._wanted
         conditions = self._like("scores.metric", wanted.metrics), self._like("scores.filter", wanted.filters)
-        return [own for own in conditions if own]
+        return list(filter(None, conditions))
 
     def _bind(self, value: Any) -> str:
         # An argument that was not UTF-8 matches nothing.
@@ -63,16 +63,16 @@ class Where:
 
     def _like(self, column: str, patterns: Sequence[str]) -> str:
         # A name that is no pattern can use an index.
-        globs = [f"{column} GLOB {self._bind(own)}" for own in patterns if set(own) & set("*?[")]
-        return _any([*(f"{column} = {self._bind(own)}" for own in patterns), *globs])
+        globs = [f"{column} GLOB {self._bind(pattern)}" for pattern in patterns if set(pattern) & set("*?[")]
+        return _any([*(f"{column} = {self._bind(pattern)}" for pattern in patterns), *globs])
 
     def _engine(self, engines: Sequence[str]) -> str:
-        starts = [f"{own}*" for own in engines if len(own) >= 4]
+        starts = [f"{engine}*" for engine in engines if len(engine) >= 4]
         named = _any([self._like("engine", engines), self._like("engine_key", starts)])
         return named and f"results.engine_key IN (SELECT engine_key FROM main.engines WHERE {named})"
 
     def _checkpoint(self, text: str) -> str:
-        """`math@2562`, `math@final`, a checkpoint's name or step alone, or its path. A final `#vllm` is its engine."""
+        """Matches `math@2562`, `math@final`, a name or step alone, or a path. A final `#vllm` names the engine."""
         rest, _, engine = text.rpartition("#")
         on_engine = f"({self._name(rest)} AND {self._engine([engine])})" if rest and engine else ""
         return _any([self._name(text), on_engine])
@@ -87,5 +87,5 @@ class Where:
 
 
 def _any(conditions: Sequence[str]) -> str:
-    given = [own for own in conditions if own]
-    return f"({' OR '.join(given)})" if given else ""
+    present = list(filter(None, conditions))
+    return f"({' OR '.join(present)})" if present else ""

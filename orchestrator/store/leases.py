@@ -1,4 +1,4 @@
-"""Leases, by which drivers that use one store share its checkpoints out. A dead or silent driver's lapse."""
+"""Shares checkpoints out among the drivers that use one store. The leases of a dead or silent driver lapse."""
 
 import time
 from typing import Any
@@ -10,11 +10,11 @@ from evalsweep.orchestrator.store.runs import SILENCE_SECONDS, is_alive
 from evalsweep.orchestrator.store.schema import leases, runs
 
 Keys = tuple[str, str]
-"""A fingerprint and an engine key."""
+"""Holds a fingerprint and an engine key."""
 
 
 def take(database: Database, run: int, keys: Keys) -> str | None:
-    """Returns who has it, if another run does."""
+    """Takes the lease, or returns which other run has it."""
     with database.write() as connection:
         if (holder := _held(connection, run).get(keys)) is not None:
             return f"run {holder.id} on {holder.host}"
@@ -24,11 +24,9 @@ def take(database: Database, run: int, keys: Keys) -> str | None:
 
 
 def release(database: Database, run: int, keys: Keys) -> None:
-    own = leases.c
+    held = leases.c.fingerprint == keys[0], leases.c.engine_key == keys[1], leases.c.run_id == run
     with database.write() as connection:
-        connection.execute(
-            delete(leases).where(own.fingerprint == keys[0], own.engine_key == keys[1], own.run_id == run)
-        )
+        connection.execute(delete(leases).where(*held))
 
 
 def held_by_others(database: Database, run: int) -> set[Keys]:
@@ -37,8 +35,7 @@ def held_by_others(database: Database, run: int) -> set[Keys]:
 
 
 def _held(connection: Connection, run: int) -> dict[Keys, Any]:
-    own = runs.c
-    query = select(leases.c.fingerprint, leases.c.engine_key, own.id, own.state, own.host, own.pid, own.started_at)
-    query = query.add_columns(own.updated_at).select_from(leases.join(runs))
-    found = connection.execute(query.where(own.id != run, own.updated_at > time.time() - SILENCE_SECONDS))
-    return {(row.fingerprint, row.engine_key): row for row in found if is_alive(row)}
+    query = select(leases.c.fingerprint, leases.c.engine_key, runs.c.id, runs.c.state, runs.c.host, runs.c.pid)
+    query = query.add_columns(runs.c.started_at, runs.c.updated_at).select_from(leases.join(runs))
+    rows = connection.execute(query.where(runs.c.id != run, runs.c.updated_at > time.time() - SILENCE_SECONDS))
+    return {(row.fingerprint, row.engine_key): row for row in rows if is_alive(row)}

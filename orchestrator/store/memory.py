@@ -28,7 +28,7 @@ class Memory:
             connection.execute(insert(memos).prefix_with("OR REPLACE"), {"key": key_of(key), "value": value})
 
     def known_digests(self, files: Mapping[str, File]) -> dict[str, Digest]:
-        """Those of the files that have not changed since they were hashed."""
+        """Returns the digests of the files that have not changed since they were hashed."""
         ids = [file.id for file in files.values()]
         with self._database.read() as connection:
             stored = {
@@ -39,26 +39,26 @@ class Memory:
         return {name: stored[file.id] for name, file in files.items() if _unchanged(file, stored.get(file.id))}
 
     def digest(self, files: Mapping[str, File]) -> dict[str, Digest]:
-        """Hash, here and now, the files that are not known."""
-        known = self.known_digests(files)
-        fresh = {name: digest_file(file) for name, file in files.items() if name not in known}
-        self.remember_digests({files[name]: own for name, own in fresh.items()})
-        return known | fresh
+        """Returns every file's digest, and hashes here and now those that are not known."""
+        remembered = self.known_digests(files)
+        fresh = {name: digest_file(file) for name, file in files.items() if name not in remembered}
+        self.remember_digests({files[name]: digest for name, digest in fresh.items()})
+        return remembered | fresh
 
-    def remember_digests(self, found: Mapping[File, Digest]) -> None:
+    def remember_digests(self, hashed: Mapping[File, Digest]) -> None:
         rows = [
-            dict(zip(("size", "mtime_ns", "ctime_ns"), own.stamp, strict=True), file=file.id, sha256=own.sha256)
-            for file, own in found.items()
-            if own.settled or file.repo
+            dict(zip(("size", "mtime_ns", "ctime_ns"), digest.stamp, strict=True), file=file.id, sha256=digest.sha256)
+            for file, digest in hashed.items()
+            if digest.settled or file.repo
         ]
         if rows:
             with self._database.write() as connection:
                 connection.execute(insert(digests).prefix_with("OR REPLACE"), rows)
 
 
-def _unchanged(file: File, known: Digest | None) -> bool:
+def _unchanged(file: File, digest: Digest | None) -> bool:
     try:
         # A commit on the hub never changes.
-        return known is not None and (file.repo is not None or stamp(Path(file.path)) == known.stamp)
+        return digest is not None and (file.repo is not None or stamp(Path(file.path)) == digest.stamp)
     except OSError:
         return False

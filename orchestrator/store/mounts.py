@@ -1,4 +1,4 @@
-"""What the store's filesystem allows, and how hosts are kept apart where its locks do not do that."""
+"""Finds what the store's filesystem allows, and keeps hosts apart where its locks do not do that."""
 
 import contextlib
 import platform
@@ -19,7 +19,7 @@ _LAPSE_SECONDS = 60
 class Mount:
     kind: str
     local_locks: str | None
-    """The mount option by which one host does not see another's locks."""
+    """By this mount option, one host does not see another's locks."""
 
     @property
     def on_network(self) -> bool:
@@ -37,9 +37,10 @@ def mount_of(folder: Path) -> Mount:
 
 
 class Presence:
-    """A file that says this host has the store open, and lapses when it is no longer touched.
+    """Keeps a file that says this host has the store open, and that lapses when it is no longer touched.
 
     Even a query is refused elsewhere: without locks it would take a write under way for a crashed one, and undo it.
+    `filelock` cannot do this: any number of processes on one host share the store, and earlier releases read this file.
     """
 
     def __init__(self, store: Path, mount: Mount) -> None:
@@ -51,7 +52,7 @@ class Presence:
             asking.parent.mkdir(exist_ok=True)
             asking.touch()
             present = _present(asking)
-            others = sorted(own for own, _ in present if own != host)
+            others = sorted(other for other, _ in present if other != host)
             if others and (host, "open") not in present:
                 raise InputError(
                     f"{others[0]} has the store {store} open, and its mount's locks are local ({mount.local_locks}).",
@@ -78,11 +79,15 @@ class Presence:
                 self._file.touch()
 
 
-def _present(own: Path) -> set[tuple[str, str]]:
-    """Hosts and their states. Times are compared with our own file's, so that only the file server's clock counts."""
-    now, found = own.stat().st_mtime, set()
-    for file in own.parent.glob("*.*.*"):
+def _present(asking: Path) -> set[tuple[str, str]]:
+    """Returns hosts and their states. Ages are taken from our own file, so only the file server's clock counts."""
+    now = asking.stat().st_mtime
+    present = set()
+    for file in asking.parent.glob("*.*.*"):
         with contextlib.suppress(FileNotFoundError):
             host, _, state = file.name.rsplit(".", 2)
-            found.add((host, state)) if now - file.stat().st_mtime < _LAPSE_SECONDS else file.unlink()
-    return found
+            if now - file.stat().st_mtime < _LAPSE_SECONDS:
+                present.add((host, state))
+            else:
+                file.unlink()
+    return present

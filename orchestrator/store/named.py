@@ -1,4 +1,4 @@
-"""What the store needs to know of a checkpoint, so that it need not import the package that finds them."""
+"""Says what the store needs of a checkpoint, so that it need not import the package that finds them."""
 
 from typing import Protocol
 

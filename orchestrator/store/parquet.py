@@ -18,7 +18,7 @@ def write(table: Any, path: Path) -> None:
 
 
 def is_whole(path: Path) -> bool:
-    """Whether the file is there and not cut short. It does not import pyarrow."""
+    """Tells whether the file is there and not cut short, without importing pyarrow."""
     try:
         with path.open("rb") as stream:
             stream.seek(-4, os.SEEK_END)
@@ -41,7 +41,6 @@ def opened(path: Path) -> Iterator[Any]:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             yield file
     except (OSError, pa.ArrowException) as error:
-        remedy = (
-            "Delete it and run the sweep again" if path.parent.parent.name == "shards" else "Run the sweep with --force"
-        )
+        is_shard = path.parent.parent.name == "shards"
+        remedy = "Delete it and run the sweep again" if is_shard else "Run the sweep with --force"
         raise InputError(f"{path} is missing or damaged.", f"{remedy}, or restore the file.") from error

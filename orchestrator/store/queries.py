@@ -1,8 +1,8 @@
-"""Queries over results, in plain SQL, so that a command which only reads starts quickly."""
+"""Queries results in plain SQL, so that a command which only reads starts quickly."""
 
 import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from evalsweep.orchestrator.store.database import Database
@@ -73,12 +73,12 @@ SCORES_VIEW = _select(_PUBLIC | {"run": _INTERNAL["run"]})
 
 
 def public(rows: Iterable[Row]) -> list[Row]:
-    """Without the fields that say where a result's samples lie."""
+    """Returns the rows without the fields that say where a result's samples lie."""
     return [{name: row[name] for name in SCORE_COLUMNS} for row in rows]
 
 
 def scores(database: Database, wanted: Filter, *, main: bool = False) -> list[Row]:
-    """With `main`, only each result's main score, unless the filter names metrics or filters."""
+    """Returns the wanted scores. `main` keeps each result's main one, unless the filter names metrics or filters."""
     where = Where(wanted)
     conditions = [*where.results(), *(where.scores() or (["scores.is_main"] if main else []))]
     return _scores(database, conditions, where.parameters)
@@ -90,7 +90,7 @@ def scores_of(database: Database, ids: Sequence[int]) -> list[Row]:
 
 
 def members(database: Database, group: Row, wanted: Filter) -> list[Row]:
-    """The wanted metrics of a group's tasks, which may since have been superseded. `fingerprints` is not counted."""
+    """Returns the wanted scores of a group's tasks, also if superseded since. `fingerprints` is not counted."""
     where = Where(wanted)
     same = ("model", "checkpoint", "fingerprint", "engine_key")
     conditions = [*where.scores(), *(f"results.{name} = :{name}" for name in same)]
@@ -109,15 +109,16 @@ def _scores(
     order = "results.model, results.step NULLS LAST, results.checkpoint, results.task, results.id, scores.position"
     query = f"{_select(columns, counting=counting)} WHERE {' AND '.join(conditions) or 1} ORDER BY {order}"
     rows = [dict(zip(columns, row, strict=True)) for row in database.rows(query, parameters)]
-    parse = functools.cache(json.loads)
+    readers: dict[type, Callable[[Any], Any]] = {bool: bool, object: functools.cache(json.loads)}
     for name, (kind, _) in columns.items():
-        for row in rows if kind in (bool, object) else ():
-            row[name] = None if row[name] is None else bool(row[name]) if kind is bool else parse(row[name])
+        if read := readers.get(kind):
+            for row in rows:
+                row[name] = None if row[name] is None else read(row[name])
     return rows
 
 
 def computed_on(database: Database, row: Row) -> list[Row]:
-    """The `hardware` and `versions` of each node of the run that computed a result, as far as they are known.
+    """Returns the `hardware` and `versions` of each node that computed a result, as far as they are known.
 
     A run that only scored, copied or averaged has no nodes, and the last one before it with these weights stands in.
     """
@@ -126,5 +127,5 @@ def computed_on(database: Database, row: Row) -> list[Row]:
         WHERE fingerprint = :fingerprint AND engine_key = :engine_key AND runs.nodes != '{}'
         AND runs.id <= coalesce((SELECT run_id FROM sealed WHERE fingerprint = :fingerprint AND file = :file), :run)
         ORDER BY runs.id DESC LIMIT 1"""
-    found = database.rows(query, {name: row[name] for name in ("fingerprint", "engine_key", "file", "run")})
-    return list(json.loads(found[0][0]).values()) if found else []
+    runs = database.rows(query, {name: row[name] for name in ("fingerprint", "engine_key", "file", "run")})
+    return list(json.loads(runs[0][0]).values()) if runs else []

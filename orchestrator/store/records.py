@@ -1,4 +1,4 @@
-"""A result's record: all that the database holds of it, kept in a file so that the database can be rebuilt.
+"""Keeps a record of all that the database holds of a result in a file, so that the database can be rebuilt.
 
 A computed result's is the footer of its sealed file. A group's or a copied checkpoint's is a JSON file beside those.
 """
@@ -20,18 +20,18 @@ FOOTER = "evalsweep"
 @dataclass(frozen=True, slots=True)
 class Record:
     name: str
-    """Its file, within the store."""
+    """It is the path of its file, within the store."""
     result: dict[str, Any]
-    """The result's names, keys and counts."""
+    """It holds the result's names, keys and counts."""
     files: dict[str, str]
-    """What the fingerprint was made from."""
+    """The fingerprint was made from these."""
     engine: dict[str, Any]
-    """What the engine key was made from."""
+    """The engine key was made from this."""
     task: dict[str, Any]
-    """The definition, data, shards and members behind the task hash."""
+    """It holds the definition, data, shards and members behind the task hash."""
     scores: list[Score]
     sealed: str | None
-    """The file with its responses."""
+    """This file has its responses."""
 
     def as_json(self) -> str:
         return json.dumps(asdict(self))
@@ -47,13 +47,13 @@ def write(store: Path, record: Record) -> None:
 
 
 def names(store: Path) -> list[str]:
-    """Of the records in the store's folder, whether or not the database has them."""
+    """Lists the records in the store's folder, whether or not the database has them."""
     files = {path.relative_to(store).as_posix() for path in store.glob("results/*/[!.]*")}
     return sorted(name for name in files if name.endswith((".parquet", ".json")) and f"{name}.void" not in files)
 
 
 def void(store: Path, name: str) -> None:
-    """For a sealed file whose own result is deleted, but whose responses another result still uses."""
+    """Marks a sealed file whose first result is deleted, but whose responses another result still uses."""
     (store / f"{name}.void").touch()
 
 

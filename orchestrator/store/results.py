@@ -13,7 +13,7 @@ from evalsweep.orchestrator.store.schema import engines, fingerprints, results, 
 from evalsweep.tasks.scores import Score, main_score
 
 _SERIES = ("model", "checkpoint", "variant", "engine_key")
-_OURS = results.c.source.is_(None)
+_NOT_IMPORTED = results.c.source.is_(None)
 
 
 class Stored(NamedTuple):
@@ -27,7 +27,7 @@ class Stored(NamedTuple):
 
 
 class Past(NamedTuple):
-    """A result's keys, with what they were made from."""
+    """Holds a result's keys, with what they were made from."""
 
     task: str
     fingerprint: str
@@ -49,14 +49,14 @@ _FIND = (
 
 
 def find(database: Database, scope: Scope) -> list[Stored]:
-    """Newest first."""
+    """Returns the results in the scope, newest first."""
     with database.read() as connection:
         return [Stored(*row) for row in connection.execute(_FIND, scope._asdict())]
 
 
 def has_task(database: Database, task: str) -> bool:
     with database.read() as connection:
-        return connection.scalar(select(results.c.id).where(results.c.task == task, _OURS).limit(1)) is not None
+        return connection.scalar(select(results.c.id).where(results.c.task == task, _NOT_IMPORTED).limit(1)) is not None
 
 
 def has_engine(database: Database, model: str, engine_key: str) -> bool:
@@ -81,7 +81,9 @@ def engine_settings(database: Database) -> list[dict[str, Any]]:
 
 def imported_paths(database: Database, model: str) -> list[str]:
     with database.read() as connection:
-        return list(connection.scalars(select(results.c.path).where(results.c.model == model, ~_OURS).distinct()))
+        return list(
+            connection.scalars(select(results.c.path).where(results.c.model == model, ~_NOT_IMPORTED).distinct())
+        )
 
 
 def latest_file(database: Database, task: str, variant: str) -> str | None:
@@ -95,26 +97,26 @@ def latest_path(database: Database, model: str) -> str | None:
 
 def _latest(database: Database, query: Select[Any]) -> str | None:
     with database.read() as connection:
-        found: str | None = connection.scalar(query.where(_OURS).order_by(results.c.id.desc()).limit(1))
-    return found
+        value: str | None = connection.scalar(query.where(_NOT_IMPORTED).order_by(results.c.id.desc()).limit(1))
+    return value
 
 
 def history(database: Database, model: str, checkpoint: str) -> list[Past]:
-    """Newest first."""
-    own = results.c
+    """Returns the checkpoint's results, newest first."""
+    row = results.c
     query = (
-        select(own.task, own.fingerprint, fingerprints.c.files, own.engine_key, engines.c.settings, own.task_hash)
-        .add_columns(own.options, tasks.c.definition, tasks.c.data)
+        select(row.task, row.fingerprint, fingerprints.c.files, row.engine_key, engines.c.settings, row.task_hash)
+        .add_columns(row.options, tasks.c.definition, tasks.c.data)
         .select_from(results.join(fingerprints).join(engines).join(tasks))
-        .where(own.model == model, own.checkpoint == checkpoint, _OURS)
-        .order_by(own.id.desc())
+        .where(row.model == model, row.checkpoint == checkpoint, _NOT_IMPORTED)
+        .order_by(row.id.desc())
     )
     with database.read() as connection:
         return [Past(*row) for row in connection.execute(query)]
 
 
 def read(database: Database, result: int) -> tuple[list[Score], int, int, str | None]:
-    """A result's scores, how many of its samples were truncated and capped, and its sealed file."""
+    """Returns a result's scores, how many of its samples were truncated and capped, and its sealed file."""
     query = select(results, sealed.c.file).outerjoin(sealed, results.c.sealed_id == sealed.c.id)
     with database.read() as connection:
         row = connection.execute(query.where(results.c.id == result)).one()
@@ -122,35 +124,35 @@ def read(database: Database, result: int) -> tuple[list[Score], int, int, str | 
 
 
 def recorded(database: Database) -> dict[str, int]:
-    """All results, by the names of their records."""
+    """Returns the ids of all results, by the names of their records."""
     with database.read() as connection:
         return dict(connection.execute(select(results.c.record, results.c.id)).all())
 
 
 def has_newer(database: Database, record: Record, *, or_as_new: bool = False) -> bool:
     series = [results.c[name] == record.result[name] for name in _SERIES]
-    ours, theirs = results.c.finished_at, record.result["finished_at"]
-    later = ours >= theirs if or_as_new else ours > theirs
+    finished_at = record.result["finished_at"]
+    later = results.c.finished_at >= finished_at if or_as_new else results.c.finished_at > finished_at
     newer = select(results.c.id).where(*series, later, results.c.is_current)
     with database.read() as connection:
         return connection.scalar(newer.limit(1)) is not None
 
 
 def add(database: Database, record: Record, run: int, keys: Sequence[str] = (), *, outdated: bool = False) -> int:
-    """Commit a result, and drop from the journal the responses with these keys, which its sealed file now holds.
+    """Commits a result, and drops from the journal the responses with these keys, which its sealed file now holds.
 
     It supersedes the others of its series, unless it is `outdated`.
     """
     result = record.result
     scope = {name: result[name] for name in ("fingerprint", "engine_key")}
-    known = [
+    parents = [
         (fingerprints, {"fingerprint": result["fingerprint"], "files": record.files}),
         (engines, {"engine_key": result["engine_key"], "engine": record.engine["engine"], "settings": record.engine}),
         (tasks, {"task_hash": result["task_hash"], **record.task}),
     ]
     series = [results.c[name] == result[name] for name in _SERIES]
     with database.write() as connection:
-        for table, row in known:
+        for table, row in parents:
             connection.execute(insert(table).prefix_with("OR IGNORE"), row)
         sealed_id = copy_of = None
         if record.sealed:
@@ -169,19 +171,19 @@ def add(database: Database, record: Record, run: int, keys: Sequence[str] = (), 
             drop_from_journal(connection, **scope, keys=keys)
         if is_current := not outdated:
             connection.execute(update(results).where(*series).values(is_current=False))
-        ours = {
+        links = {
             "record": record.name,
             "sealed_id": sealed_id,
             "copy_of": copy_of,
             "is_current": is_current,
             "run_id": run,
         }
-        added: int = connection.execute(insert(results), result | ours).lastrowid
+        added: int = connection.execute(insert(results), result | links).lastrowid
         if record.scores:
             main = main_score(record.scores)
             rows = [
-                {"result_id": added, "position": place, "is_main": own is main, **asdict(own)}
-                for place, own in enumerate(record.scores)
+                {"result_id": added, "position": place, "is_main": score is main, **asdict(score)}
+                for place, score in enumerate(record.scores)
             ]
             connection.execute(insert(scores), rows)
         return added
@@ -194,15 +196,15 @@ def tag(database: Database, ids: Iterable[int], names: Sequence[str]) -> None:
 
 
 def tags_by_result(database: Database) -> dict[int, list[str]]:
-    found: dict[int, list[str]] = {}
+    by_result: dict[int, list[str]] = {}
     with database.read() as connection:
         for result, name in connection.execute(select(tags)):
-            found.setdefault(result, []).append(name)
-    return found
+            by_result.setdefault(result, []).append(name)
+    return by_result
 
 
 def make_current(database: Database, result: int, path: str) -> None:
-    """For when earlier weights or settings have come back, or the checkpoint has moved."""
+    """Shows this result again, when earlier weights or settings have come back or the checkpoint has moved."""
     with database.write() as connection:
         row = connection.execute(select(results).where(results.c.id == result)).mappings().one()
         series = [results.c[name] == row[name] for name in _SERIES]

@@ -1,4 +1,4 @@
-"""Each run's record: its spec, versions and hardware, its progress, and where its time went."""
+"""Records each run: its spec, versions and hardware, its progress, and where its time went."""
 
 import datetime
 import os
@@ -44,7 +44,7 @@ def start(
 
 
 def copy(database: Database, source: Database, run: int) -> int:
-    """Take over another store's run, unless that has been done. Returns its number here."""
+    """Takes over another store's run, unless that has been done. Returns its number here."""
     with source.read() as connection:
         row = dict(connection.execute(select(runs).where(runs.c.id == run)).mappings().one())
     del row["id"]
@@ -61,7 +61,7 @@ def update(database: Database, run: int, **values: Any) -> None:
 
 
 def unfinished_forced(database: Database, spec: Mapping[str, Any]) -> tuple[int, bool]:
-    """The first run whose work a forced run keeps, and whether that is an earlier run which it resumes."""
+    """Returns the first run whose work a forced run keeps, and whether that is an earlier run which it resumes."""
     with database.read() as connection:
         first = new = int(connection.scalar(select(func.max(runs.c.id))) or 0) + 1
         for run in connection.execute(select(runs).order_by(runs.c.id.desc())):
@@ -74,10 +74,10 @@ def unfinished_forced(database: Database, spec: Mapping[str, Any]) -> tuple[int,
 
 
 def pace(database: Database, model: str, engine_key: str) -> tuple[float, float] | None:
-    """A worker's seconds per load and per token, in the latest run that computed results for this model."""
+    """Returns a worker's seconds per load and per token, in the latest run that computed results for this model."""
     computed = results.c.copy_of.is_(None), results.c.sealed_id.is_not(None)
-    own = select(results.c.run_id).where(results.c.model == model, results.c.engine_key == engine_key, *computed)
-    query = select(runs).where(runs.c.id.in_(own), runs.c.tokens["answered"].as_integer() > 0)
+    run_ids = select(results.c.run_id).where(results.c.model == model, results.c.engine_key == engine_key, *computed)
+    query = select(runs).where(runs.c.id.in_(run_ids), runs.c.tokens["answered"].as_integer() > 0)
     with database.read() as connection:
         run = connection.execute(query.order_by(runs.c.id.desc()).limit(1)).first()
     if run is None:
@@ -87,9 +87,9 @@ def pace(database: Database, model: str, engine_key: str) -> tuple[float, float]
 
 def read(database: Database, last: int | None = None) -> list[dict[str, Any]]:
     with database.read() as connection:
-        found = connection.execute(select(runs).order_by(runs.c.id.desc()).limit(last)).all()
+        stored = connection.execute(select(runs).order_by(runs.c.id.desc()).limit(last)).all()
     rows = []
-    for run in found:
+    for run in stored:
         row = {name: getattr(run, name) for name in RUN_COLUMNS}
         if run.state == "running" and not is_alive(run):
             row |= {"state": "killed", "workers": []}
@@ -103,12 +103,12 @@ def living(database: Database) -> set[int]:
 
 
 def refuse_if_any_lives(database: Database) -> None:
-    if found := living(database):
-        raise InputError(f"run {min(found)} is using the store {database.folder}.", "End it, or wait for it.")
+    if ids := living(database):
+        raise InputError(f"run {min(ids)} is using the store {database.folder}.", "End it, or wait for it.")
 
 
 def is_alive(run: Any) -> bool:
-    """A killed driver cannot record its own end."""
+    """Looks for the process, or on another host for a recent update, since a killed driver cannot record its end."""
     import psutil
 
     if run.state != "running":

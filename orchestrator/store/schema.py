@@ -1,4 +1,4 @@
-"""The tables. A change here needs a migration, and a new `REVISION`."""
+"""Defines the tables. A change here needs a migration, and a new `REVISION`."""
 
 import json
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ metadata = MetaData()
 
 
 def among(column: ColumnElement[Any], values: Iterable[Any]) -> ColumnElement[bool]:
-    """`in_` for any number of values. SQLite limits the number of a statement's parameters."""
+    """Does as `in_`, for any number of values. SQLite limits the number of a statement's parameters."""
     return column.in_(select(func.json_each(json.dumps(sorted(values))).table_valued("value").c.value))
 
 

@@ -1,7 +1,8 @@
-"""A result's file: its responses and its per-sample scores, one row per request, in the order of its shards."""
+"""Reads and writes a result's file: its responses and per-sample scores, a row per request, in its shards' order."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,16 @@ _RESPONSE = ("key", "text", "logprob", "is_greedy", "finish_reason", "tokens")
 def write(
     store: Path, record: Record, responses: Sequence[Sequence[Response]], marks: Sequence[Mapping[str, Any]]
 ) -> None:
-    """The record goes into the footer, so that the file explains itself without the database."""
+    """Writes the file with the record in its footer, so that it explains itself without the database."""
     import pyarrow as pa
 
     types = (pa.string(), pa.large_string(), pa.float64(), pa.bool_(), pa.string(), pa.int64(), pa.large_string())
     schema = pa.schema(zip((*_RESPONSE, "marks"), types, strict=True), metadata={FOOTER: record.as_json()})
-    every = [response for own in responses for response in own]
-    columns = [list(map(attrgetter(name), every)) for name in _RESPONSE]
-    first = [[json.dumps(mark), *[None] * (len(own) - 1)] for own, mark in zip(responses, marks, strict=True)]
-    parquet.write(pa.table([*columns, [cell for own in first for cell in own]], schema=schema), store / record.name)
+    rows = [response for sample in responses for response in sample]
+    columns = [list(map(attrgetter(name), rows)) for name in _RESPONSE]
+    # A sample's marks stand in its first row.
+    cells = [[json.dumps(mark), *[None] * (len(sample) - 1)] for sample, mark in zip(responses, marks, strict=True)]
+    parquet.write(pa.table([*columns, list(chain.from_iterable(cells))], schema=schema), store / record.name)
 
 
 def read_keys(path: Path) -> list[str]:
@@ -42,5 +44,5 @@ def read_responses(path: Path) -> Iterator[Response]:
 
 
 def read_marks(path: Path) -> Iterator[dict[str, Any]]:
-    """One per sample."""
+    """Returns each sample's marks."""
     return map(json.loads, parquet.read(path, ["marks"])["marks"].drop_null().to_pylist())

@@ -1,4 +1,4 @@
-"""The work queue: a task's frozen samples as parquet files, one row per request, named by their content."""
+"""Keeps the work queue: a task's frozen samples as parquet files, a row per request, named by their content."""
 
 import hashlib
 import itertools
@@ -53,7 +53,7 @@ def _write(store: Path, rows: list[tuple[Any, ...]]) -> str:
 
 
 def read_index(store: Path, shard: str) -> Iterator[tuple[str, int, int]]:
-    """Each request's key, sample and tokens, without its text."""
+    """Returns each request's key, sample and tokens, without its text."""
     table = parquet.read(path(store, shard), ("key", "doc_id", "tokens"))
     return zip(*(column.to_pylist() for column in table.columns), strict=True)
 
@@ -63,18 +63,18 @@ def read_requests(store: Path, shard: str) -> list[Request]:
 
 
 def read_docs(store: Path, shard: str) -> list[str]:
-    """Each sample's frozen document."""
+    """Returns each sample's frozen document."""
     docs: list[str] = parquet.read(path(store, shard), ["doc"])["doc"].drop_null().to_pylist()
     return docs
 
 
 def read_samples(store: Path, shard: str) -> Iterator[tuple[Sample, list[str]]]:
-    """Each sample, with the keys of its requests."""
+    """Yields each sample, with the keys of its requests."""
     table = parquet.read(path(store, shard))
     rows = zip(*(table[name].to_pylist() for name in ("doc_id", "doc", "target", "key")), _requests(table), strict=True)
     for doc_id, group in itertools.groupby(rows, key=lambda row: row[0]):
-        own = list(group)
-        yield Sample(doc_id, own[0][1], own[0][2], tuple(row[4] for row in own)), [row[3] for row in own]
+        _, docs, targets, keys, requests = zip(*group, strict=True)
+        yield Sample(doc_id, docs[0], targets[0], requests), list(keys)
 
 
 def _requests(table: Any) -> list[Request]:
@@ -82,9 +82,8 @@ def _requests(table: Any) -> list[Request]:
     prompts: dict[str, str] = {}
     samplings: dict[str | None, Sampling | None] = {None: None}
     requests = []
-    for kind, prompt, continuation, sampling, *rest in zip(
-        *(table[name].to_pylist() for name in _REQUEST), strict=True
-    ):
+    columns = (table[name].to_pylist() for name in _REQUEST)
+    for kind, prompt, continuation, sampling, *rest in zip(*columns, strict=True):
         if sampling not in samplings:
             settings = json.loads(sampling)
             samplings[sampling] = Sampling(**settings | {"stop": tuple(settings.get("stop", ()))})

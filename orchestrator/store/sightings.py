@@ -1,4 +1,4 @@
-"""The checkpoints that runs have seen, so that one which is deleted before its turn leaves a trace."""
+"""Records the checkpoints that runs have seen, so that one which is deleted before its turn leaves a trace."""
 
 import os
 from collections.abc import Collection, Iterable
@@ -13,9 +13,10 @@ from evalsweep.orchestrator.store.schema import copies, sightings
 
 
 def see(database: Database, run: int, checkpoints: Iterable[NamedCheckpoint]) -> None:
+    status = {"done": False, "run_id": run}
     rows = [
-        {"model": own.model, "checkpoint": own.name, "step": own.step, "path": own.path, "done": False, "run_id": run}
-        for own in checkpoints
+        {"model": seen.model, "checkpoint": seen.name, "step": seen.step, "path": seen.path} | status
+        for seen in checkpoints
     ]
     if rows:
         with database.write() as connection:
@@ -25,7 +26,7 @@ def see(database: Database, run: int, checkpoints: Iterable[NamedCheckpoint]) ->
 def finish(database: Database, checkpoints: Collection[NamedCheckpoint]) -> None:
     if checkpoints:
         named = sightings.c.model == bindparam("of"), sightings.c.checkpoint == bindparam("name")
-        rows = [{"of": own.model, "name": own.name} for own in checkpoints]
+        rows = [{"of": checkpoint.model, "name": checkpoint.name} for checkpoint in checkpoints]
         with database.write() as connection:
             connection.execute(update(sightings).where(*named).values(done=True), rows)
 
@@ -36,15 +37,15 @@ def forget(database: Database, checkpoint: NamedCheckpoint) -> None:
 
 
 def gaps(database: Database) -> dict[int, list[dict[str, Any]]]:
-    """Per run, the checkpoints that it was the last to see and that lack a result."""
+    """Returns, for each run, the checkpoints that it was the last to see and that lack a result."""
     query = select(sightings).where(~sightings.c.done).order_by(sightings.c.model, sightings.c.step.nulls_last())
     with database.read() as connection:
         rows = connection.execute(query).all()
         kept = connection.execute(select(copies.c.path, copies.c.folder)).all()
     copied = {path for path, folder in kept if Path(folder).is_dir()}
-    found: dict[int, list[dict[str, Any]]] = {}
+    by_run: dict[int, list[dict[str, Any]]] = {}
     for row in rows:
         lost = Path(row.path).is_absolute() and not os.path.exists(row.path) and row.path not in copied  # noqa: PTH110
         gap = {"model": row.model, "checkpoint": row.checkpoint, "step": row.step, "path": row.path}
-        found.setdefault(row.run_id, []).append(gap | {"state": "lost" if lost else "unfinished"})
-    return found
+        by_run.setdefault(row.run_id, []).append(gap | {"state": "lost" if lost else "unfinished"})
+    return by_run

@@ -24,7 +24,7 @@ _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION,
 
 
 def select(database: Database, statement: str) -> tuple[list[str], list[Any]]:
-    """The columns' names, and the rows. The database is good for nothing else afterwards."""
+    """Returns the columns' names, and the rows. The database is good for nothing else afterwards."""
     # Temporary views hide the tables of the same names, and need no migration when those change.
     for name, view in _VIEWS.items():
         database.rows(f"CREATE TEMP VIEW {name} AS {view}")

@@ -1,4 +1,4 @@
-"""What `doctor` and `gc` ask of the database."""
+"""Answers what `doctor` and `gc` ask of the database."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -15,9 +15,9 @@ from evalsweep.orchestrator.store.schema import among, digests, results, scores,
 
 def faults(database: Database) -> list[str]:
     with database.read() as connection:
-        found = [own for own in connection.exec_driver_sql("PRAGMA integrity_check(5)").scalars() if own != "ok"]
+        damage = [line for line in connection.exec_driver_sql("PRAGMA integrity_check(5)").scalars() if line != "ok"]
         dangling = connection.exec_driver_sql("PRAGMA foreign_key_check").first()
-    return found + ([f"a row of {dangling[0]} refers to one of {dangling[2]} that is missing"] if dangling else [])
+    return damage + ([f"a row of {dangling[0]} refers to one of {dangling[2]} that is missing"] if dangling else [])
 
 
 def sealed_files(database: Database) -> list[str]:
@@ -26,15 +26,15 @@ def sealed_files(database: Database) -> list[str]:
 
 
 def shards_in_use(database: Database, without: Collection[int] = ()) -> set[str]:
-    """By the results other than these."""
+    """Returns the shards that results use, leaving out the results with these ids."""
     used = select(results.c.task_hash).where(~among(results.c.id, without))
     with database.read() as connection:
         lists = connection.scalars(select(tasks.c.shards).where(tasks.c.task_hash.in_(used)))
-        return {shard for own in lists for shard in own}
+        return {shard for shards in lists for shard in shards}
 
 
 def named(database: Database, wanted: Filter, *, superseded_only: bool) -> Sequence[Any]:
-    """The results, each with its sealed file."""
+    """Returns the wanted results, each with its sealed file."""
     where = Where(wanted)
     conditions: list[Any] = [*map(text, where.results()), *([~results.c.is_current] if superseded_only else [])]
     query = select(results, sealed.c.file).outerjoin(sealed, results.c.sealed_id == sealed.c.id).where(*conditions)
@@ -49,19 +49,20 @@ def files_in_use(database: Database, without: Collection[int]) -> set[str]:
 
 
 def remove(database: Database, ids: Collection[int]) -> None:
-    """Delete results. Where one was current, the newest that it superseded takes its place."""
-    own, series = results.c, [results.c[name] for name in ("model", "checkpoint", "variant", "engine_key")]
+    """Deletes results. Where one was current, the newest that it superseded takes its place."""
+    row = results.c
+    series = [results.c[name] for name in ("model", "checkpoint", "variant", "engine_key")]
     with database.write() as connection:
-        connection.execute(update(results).where(among(own.copy_of, ids)).values(copy_of=None))
+        connection.execute(update(results).where(among(row.copy_of, ids)).values(copy_of=None))
         for table in (scores, schema.tags):
             connection.execute(delete(table).where(among(table.c.result_id, ids)))
-        connection.execute(delete(results).where(among(own.id, ids)))
-        connection.execute(delete(sealed).where(sealed.c.id.not_in(select(own.sealed_id).where(own.sealed_id > 0))))
-        heirs = select(func.max(own.id)).group_by(*series).having(func.max(own.is_current) == 0)
-        connection.execute(update(results).where(own.id.in_(heirs.correlate(None))).values(is_current=True))
+        connection.execute(delete(results).where(among(row.id, ids)))
+        connection.execute(delete(sealed).where(sealed.c.id.not_in(select(row.sealed_id).where(row.sealed_id > 0))))
+        heirs = select(func.max(row.id)).group_by(*series).having(func.max(row.is_current) == 0)
+        connection.execute(update(results).where(row.id.in_(heirs.correlate(None))).values(is_current=True))
         for table in (tasks, schema.fingerprints, schema.engines):
             (key,) = table.primary_key
-            connection.execute(delete(table).where(key.not_in(select(own[key.name]))))
+            connection.execute(delete(table).where(key.not_in(select(row[key.name]))))
 
 
 def forget_absent_files(database: Database) -> None:

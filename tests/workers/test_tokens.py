@@ -1,4 +1,4 @@
-"""Encoding, fitting the window, and decoding."""
+"""Requests are encoded and fitted to the window, and answers decoded, as on lm-eval's vLLM backend."""
 
 import functools
 import itertools
@@ -96,7 +96,7 @@ def test_context_that_is_tokenised_once_gives_the_tokens_of_each_whole_text(sent
     assert_splicing_changes_no_token(tiny.build_tokenizer(sentencepiece=sentencepiece))
 
 
-def test_so_does_a_real_tokenizer(smollm):
+def test_real_tokenizer_also_gives_the_tokens_of_each_whole_text(smollm):
     assert_splicing_changes_no_token(load_tokenizer(smollm, trust_remote_code=False))
 
 
@@ -114,7 +114,7 @@ def test_few_shot_block_is_tokenised_once_for_all_questions_and_choices(monkeypa
 def test_tokenising_is_off_the_thread_that_steps_the_engine(model, monkeypatch):
     engine, sink = load(model)
     spans, threads = engine.encoder.spans, []
-    monkeypatch.setattr(engine.encoder, "spans", lambda given: threads.append(threading.get_ident()) or spans(given))
+    monkeypatch.setattr(engine.encoder, "spans", lambda batch: threads.append(threading.get_ident()) or spans(batch))
     ask(engine, sink, [generation("What is")])
     assert threads and threading.get_ident() not in threads
 
@@ -217,6 +217,6 @@ def test_sentencepiece_answer_keeps_its_leading_space():
         ({"full_attention": {"rope_type": "dynamic", "factor": 2}}, 8192, True),
     ],
 )
-def test_positions(rope, largest, depends):
+def test_rope_settings_give_the_largest_window_and_whether_it_changes_numbers(rope, largest, depends):
     config = {"text_config": {"max_position_embeddings": 4096, "rope_parameters": rope}}
     assert (positions.largest_window(config), positions.depends_on_window(config)) == (largest, depends)

@@ -16,7 +16,7 @@ _KEPT_OF_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_
 
 
 def needs_vllm(folder: Path, *, trust_remote_code: bool) -> bool:
-    """Whether transformers cannot read the config, which leaves vLLM's own config classes to try."""
+    """Tells whether transformers cannot read the config, which leaves vLLM's own config classes to try."""
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
     if not (folder / "config.json").exists():
@@ -27,7 +27,7 @@ def needs_vllm(folder: Path, *, trust_remote_code: bool) -> bool:
 
 
 def load_config(folder: Path, overrides: Mapping[str, Any], *, trust_remote_code: bool, strict: bool) -> Any:
-    """With `strict`, a name that the config does not have is refused. vLLM reads some that transformers does not."""
+    """Loads the config. `strict` refuses an override that it lacks, though vLLM reads some such names."""
     from transformers import AutoConfig
 
     if vllm_build() and needs_vllm(folder, trust_remote_code=trust_remote_code):
@@ -43,7 +43,7 @@ def load_config(folder: Path, overrides: Mapping[str, Any], *, trust_remote_code
 
 
 def model_class(config: Any) -> Any:
-    """transformers lists some models that also take images, such as Mistral 3 and Qwen-VL, only as such."""
+    """Returns the auto class. transformers lists Mistral 3, Qwen-VL and the like only as models of images."""
     import transformers
 
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

@@ -13,7 +13,7 @@ from evalsweep.tasks.errors import InputError
 from evalsweep.workers.errors import explain
 
 Stamp = tuple[int, int, int]
-"""Size, mtime and ctime. A tool can restore a file's mtime, but not its ctime."""
+"""Holds size, mtime and ctime. A tool can restore a file's mtime, but not its ctime."""
 
 _SETTLE_NS = 2_000_000_000
 _READERS = 4
@@ -24,7 +24,7 @@ _LARGEST_GIT_FILE = 10 << 20
 @dataclass(frozen=True, slots=True)
 class File:
     path: str
-    """An absolute path, or a name within the hub repository."""
+    """It is an absolute path, or a name within the hub repository."""
     repo: str | None = None
     commit: str | None = None
 
@@ -33,7 +33,7 @@ class File:
         return f"{self.repo}@{self.commit}/{self.path}" if self.repo else self.path
 
     def locate(self) -> Path:
-        """The file on this node, downloaded if need be."""
+        """Returns the file on this node, and downloads it if need be."""
         if not self.repo:
             return Path(self.path)
         try:
@@ -45,7 +45,7 @@ class File:
             ) from error
 
     def is_here(self) -> bool:
-        """Whether `locate` would need no download."""
+        """Tells whether `locate` would need no download."""
         if not self.repo:
             return True
         from huggingface_hub import try_to_load_from_cache
@@ -67,7 +67,7 @@ class Digest:
     sha256: str
     stamp: Stamp
     settled: bool = True
-    """False for a file so new that a filesystem with coarse times could hide a further write."""
+    """It is False for a file so new that a filesystem with coarse times could hide a further write."""
 
 
 def stamp(path: Path) -> Stamp:
@@ -76,13 +76,14 @@ def stamp(path: Path) -> Stamp:
 
 
 def _hub_blob_name(path: Path) -> str | None:
-    """The 64-digit name under which a repository in the hub's cache holds this file, if one does.
+    """Returns the 64-digit name under which a repository in the hub's cache holds this file, if one does.
 
     Links are followed one at a time. For a file stored through Xet, the repository's `blobs/<SHA-256>` is itself a
     link, to the cache's `blobs/<xx>/<Xet hash>`, whose name looks the same but is another kind of hash.
     """
     while True:
         folder = path.parent.resolve()
+        # huggingface_hub makes these paths, but has no function that reads one back.
         in_repository = folder.name == "blobs" and folder.parent.name.startswith("models--")
         if in_repository and re.fullmatch("[0-9a-f]{64}", path.name):
             return path.name
@@ -116,16 +117,16 @@ def digest_file(file: File, cancelled: threading.Event | None = None, *, again: 
 
 
 def digest_files(
-    files: Mapping[str, File], found: Callable[[str, Digest], None], cancelled: threading.Event | None = None
+    files: Mapping[str, File], report: Callable[[str, Digest], None], cancelled: threading.Event | None = None
 ) -> None:
-    """Hash files side by side, and report each at once."""
+    """Hashes files side by side, and reports each at once."""
     # An executor's threads are joined at exit, so a mount that hangs would keep the process from ending.
     with ThreadPool(_READERS) as readers:
-        readers.map(lambda name: found(name, digest_file(files[name], cancelled)), files, chunksize=1)
+        readers.map(lambda name: report(name, digest_file(files[name], cancelled)), files, chunksize=1)
 
 
 def link(files: Mapping[str, File], folder: Path) -> None:
-    """Fill a folder with links to these files alone, so that a library can load nothing that was not hashed."""
+    """Fills a folder with links to these files alone, so that a library can load nothing that was not hashed."""
     for name, file in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).symlink_to(file.locate())
@@ -133,12 +134,13 @@ def link(files: Mapping[str, File], folder: Path) -> None:
 
 def check_unchanged(files: Mapping[str, File], digests: Mapping[str, Digest]) -> None:
     for name, file in files.items():
-        known, path = digests[name], file.locate()
-        if file.repo or (known.settled and path.exists() and stamp(path) == known.stamp):
+        digest = digests[name]
+        path = file.locate()
+        if file.repo or (digest.settled and path.exists() and stamp(path) == digest.stamp):
             continue
         if not path.exists():
             raise InputError(
                 f"{path} disappeared before it was loaded.", "Use --stage to keep checkpoints until their turn."
             )
-        if digest_file(file).sha256 != known.sha256:
+        if digest_file(file).sha256 != digest.sha256:
             raise InputError(f"{path} changed after it was hashed.", "Run again when it has been written.")

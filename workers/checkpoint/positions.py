@@ -1,4 +1,4 @@
-"""What a model's config says about the positions that it can take."""
+"""Reads what a model's config says about the positions that it can take."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _scalings(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """The RoPE settings: one set, or one per type of layer."""
+    """Returns the RoPE settings: one set, or one per type of layer."""
     config = _text_config(config)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     return [value for value in rope.values() if isinstance(value, Mapping)] or [rope]
@@ -22,7 +22,7 @@ def _kind(scaling: Mapping[str, Any]) -> object:
 
 
 def depends_on_window(config: Mapping[str, Any]) -> bool:
-    """Whether the window changes the numbers even for a short prompt."""
+    """Tells whether the window changes the numbers even for a short prompt."""
     # vLLM turns on Llama 4's attention temperature by the window.
     if str(config.get("model_type")).startswith("llama4"):
         return True
@@ -39,7 +39,7 @@ def native_window(config: Mapping[str, Any]) -> int | None:
 
 
 def largest_window(config: Mapping[str, Any]) -> int | None:
-    """The most that `max_model_len` may be, or None if the config sets no bound."""
+    """Returns the most that `max_model_len` may be, or None if the config sets no bound."""
     if (window := native_window(config)) is None:
         return None
     stretching = [scaling for scaling in _scalings(config) if _kind(scaling) in ("linear", "dynamic", "yarn")]
@@ -48,7 +48,7 @@ def largest_window(config: Mapping[str, Any]) -> int | None:
 
 
 def attends_to_all(config: Mapping[str, Any], window: int) -> bool:
-    """Whether, within this window, every layer is attention over all earlier tokens."""
+    """Tells whether, within this window, every layer is attention over all earlier tokens."""
     config = _text_config(config)
     spans = [
         config.get(name) for name in ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
@@ -56,5 +56,5 @@ def attends_to_all(config: Mapping[str, Any], window: int) -> bool:
     kinds = set(config.get("layer_types") or ())
     if kinds == {"full_attention"}:
         return True
-    known = kinds <= {"full_attention", "sliding_attention", "chunked_attention"}
-    return known and all(span is None or (isinstance(span, int) and span >= window) for span in spans)
+    is_attention = kinds <= {"full_attention", "sliding_attention", "chunked_attention"}
+    return is_attention and all(span is None or (isinstance(span, int) and span >= window) for span in spans)

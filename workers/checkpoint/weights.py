@@ -15,7 +15,7 @@ _LARGEST_HEADER = 100_000_000
 
 
 def tensor_sizes(paths: Iterable[Path]) -> dict[str, int] | None:
-    """The number of values in each tensor, or None for pickled weights, which have no header to read."""
+    """Returns the number of values in each tensor, or None for pickled weights, which have no header to read."""
     sizes: dict[str, int] = {}
     readable = True
     for path in paths:
@@ -71,11 +71,11 @@ def _check_pickle(path: Path) -> None:
         raise InputError(f"{path} is incomplete or corrupt: it is not a PyTorch archive.", UNFINISHED)
 
 
-def check_adapter(found: Mapping[str, int] | None, needed: Mapping[str, int] | None) -> None:
-    """Refuse an adapter with a tensor for a layer that its base lacks. vLLM would apply the rest, without a word."""
-    if found is None or needed is None:
+def check_adapter(saved: Mapping[str, int] | None, needed: Mapping[str, int] | None) -> None:
+    """Refuses an adapter with a tensor for a layer that its base lacks. vLLM would apply the rest, without a word."""
+    if saved is None or needed is None:
         return
-    if empty := [name for name, size in found.items() if not size]:
+    if empty := [name for name, size in saved.items() if not size]:
         raise InputError(
             f"its adapter's tensor {empty[0]} is empty.", "Gather the weights from all ranks before saving them."
         )
@@ -85,20 +85,20 @@ def check_adapter(found: Mapping[str, int] | None, needed: Mapping[str, int] | N
 
     # A tied head has no parameter of its own, and image encoders are not loaded.
     layers = {layer(name).rpartition(".")[0] for name in needed} | {"lm_head"}
-    for name in found:
-        own, is_lora, _ = layer(name).partition(".lora_")
-        if is_lora and own not in layers and not re.search("visual|vision", own):
+    for name in saved:
+        adapted, is_lora, _ = layer(name).partition(".lora_")
+        if is_lora and adapted not in layers and not re.search("visual|vision", adapted):
             raise InputError(
-                f"its adapter would not take effect: its base has no layer {own}.",
+                f"its adapter would not take effect: its base has no layer {adapted}.",
                 "Name the base that it was trained on with --base, or save it from the unwrapped model.",
             )
 
 
-def check_filled(found: Mapping[str, int] | None, needed: Mapping[str, int] | None, prefix: str) -> None:
-    """Refuse weights that lack a parameter. vLLM would leave some of those uninitialised, without a word."""
-    if found is None or needed is None:
+def check_filled(saved: Mapping[str, int] | None, needed: Mapping[str, int] | None, prefix: str) -> None:
+    """Refuses weights that lack a parameter. vLLM would leave some of those uninitialised, without a word."""
+    if saved is None or needed is None:
         return
-    spare = {name.removeprefix(f"{prefix}."): size for name, size in found.items()}
+    spare = {name.removeprefix(f"{prefix}."): size for name, size in saved.items()}
     missing = {}
     for name, size in needed.items():
         held = spare.pop(name.removeprefix(f"{prefix}."), None)

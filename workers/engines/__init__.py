@@ -1,4 +1,13 @@
-"""Engines, found through the entry-point group `evalsweep.engines`."""
+"""An engine loads one checkpoint and answers requests about it. `base.py` has the interface and a whole toy engine.
+
+`--engine NAME` finds one through the entry-point group `evalsweep.engines`, so any installed package can add its own:
+
+    [project.entry-points."evalsweep.engines"]
+    toy = "my_package.toy:Toy"
+
+Install the package again after adding that line, on every node. Ours are `hf.py`, `vllm.py` and `sharktank.py`, which
+compute on token ids through `tokens.py`, and `server.py` and `llamacpp.py`, which speak HTTP through `remote.py`.
+"""
 
 import functools
 from importlib.metadata import entry_points
@@ -9,10 +18,10 @@ from evalsweep.workers.engines.base import Engine
 
 @functools.cache
 def engine_class(name: str) -> type[Engine]:
-    known = entry_points(group="evalsweep.engines")
-    if name not in known.names:
+    registered = entry_points(group="evalsweep.engines")
+    if name not in registered.names:
         raise InputError(
-            f"unknown engine '{name}'.", f"Use --engine with one of: auto, {', '.join(sorted(known.names))}."
+            f"unknown engine '{name}'.", f"Use --engine with one of: auto, {', '.join(sorted(registered.names))}."
         )
-    found: type[Engine] = known[name].load()
-    return found
+    engine: type[Engine] = registered[name].load()
+    return engine

@@ -1,4 +1,4 @@
-"""Attention over keys and values that we keep ourselves, plugged into transformers' attention interface."""
+"""Attends over keys and values that we keep ourselves, through transformers' attention interface."""
 
 import contextvars
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from evalsweep.workers.prefixes import shared_length
 NAME = "evalsweep"
 
 Layers = dict[int, tuple[Tensor, Tensor]]
-"""Keys and values, by the identity of their attention module."""
+"""Maps the identity of each attention module to its keys and values."""
 
 _ROW_GROWTH = 128
 
@@ -59,7 +59,7 @@ class PrefixTree:
         self._queries_at_once = queries_at_once
         self.path: list[int] = []
         self.layers: Layers = {}
-        """Of the path, each shaped (heads, tokens, size)."""
+        """These belong to the path, and are each shaped (heads, tokens, size)."""
         self._hidden: Tensor | None = None
         self._groups: list[tuple[slice, Tensor, Tensor]] = []
         self._kept = torch.empty(0)
@@ -88,7 +88,7 @@ class PrefixTree:
         return hidden, rows, len(tokens)
 
     def _group(self, pieces: Sequence[tuple[int, Tensor]]) -> list[tuple[slice, Tensor, Tensor]]:
-        """Cut the new tokens into runs. Each gets the slots that any of its tokens may see, and a mask over them."""
+        """Cuts the new tokens into runs. Each gets the slots that any of its tokens may see, and a mask over them."""
         runs: list[list[tuple[int, Tensor]]] = [[]]
         room = self._queries_at_once
         for start, slots in pieces:
@@ -120,10 +120,10 @@ class PrefixTree:
         queries = torch.unflatten(query[0], 0, (len(keys), -1))
         outputs = []
         for rows, seen, mask in self._groups:
-            own = (tensor.index_select(1, seen.to(keys.device))[:, None] for tensor in (keys, values))
-            own_keys, own_values = (tensor.expand(-1, queries.shape[1], -1, -1) for tensor in own)
+            visible = (tensor.index_select(1, seen.to(keys.device))[:, None] for tensor in (keys, values))
+            seen_keys, seen_values = (tensor.expand(-1, queries.shape[1], -1, -1) for tensor in visible)
             attended = scaled_dot_product_attention(
-                queries[:, :, rows], own_keys, own_values, mask.to(keys.device), scale=scale
+                queries[:, :, rows], seen_keys, seen_values, mask.to(keys.device), scale=scale
             )
             outputs.append(attended.flatten(0, 1).transpose(0, 1))
         kept = self._kept.to(keys.device)
@@ -132,12 +132,12 @@ class PrefixTree:
 
 
 class Rows:
-    """The keys and values of the answers being written, one row each. Rows come and go between steps."""
+    """Holds the keys and values of the answers being written, one row each. Rows come and go between steps."""
 
     def __init__(self, body: Any) -> None:
         self._body = body
         self._layers: Layers = {}
-        """Each shaped (rows, heads, tokens, size), with room to spare."""
+        """Each is shaped (rows, heads, tokens, size), with room to spare."""
         self.lengths: list[int] = []
         self._places = self._mask = torch.empty(0)
 
@@ -153,7 +153,7 @@ class Rows:
                 held[row, :, length:] = 0  # A mask does not hide a NaN that an earlier row left.
 
     def remove(self, row: int) -> None:
-        """The last row takes its place."""
+        """Removes a row, and moves the last one into its place."""
         last = self.lengths.pop()
         if row < len(self.lengths):
             self.lengths[row] = last
@@ -164,7 +164,7 @@ class Rows:
             self._layers = {}
 
     def step(self, tokens: list[int]) -> Tensor:
-        """Append a token to each row, and return their final hidden states."""
+        """Appends a token to each row, and returns their final hidden states."""
         places, self.lengths = self.lengths, [length + 1 for length in self.lengths]
         self._make_room()
         self._places = torch.tensor(places, device=self._body.device)

@@ -1,4 +1,36 @@
-"""What an engine is."""
+"""Defines an engine, the settings that it is given, and the sink that it reports to.
+
+A worker makes one engine for a checkpoint, hands it requests through `add`, and calls `step` until the engine has
+passed each request's outcome to `sink.finish`. All those calls come from one thread. This is a whole engine:
+
+    from collections import deque
+
+    from evalsweep.tasks.requests import Response
+    from evalsweep.workers.engines.base import Engine
+
+    class Toy(Engine):
+        def __init__(self, folder, settings, sink):
+            self.sink = sink
+            self.waiting = deque()
+
+        def add(self, requests):
+            self.waiting.extend(requests.items())
+
+        def step(self):
+            key, request = self.waiting.popleft()
+            if request.kind == "generate_until":
+                response = Response(key, text="42", finish_reason="stop", tokens=1)
+            else:  # `loglikelihood` scores the continuation, and `loglikelihood_rolling` the whole prompt.
+                response = Response(key, logprob=-1.0, is_greedy=False, tokens=1)
+            self.sink.count(1)
+            self.sink.finish(response)
+
+Register it as this package's docstring shows, then try `evalsweep run -c FOLDER -t TASK --limit 5 --engine toy`. The
+driver checks FOLDER and prepares the task with its tokenizer, so it must be a real checkpoint, even for a toy.
+
+Such an engine applies `request.sampling` and `request.window` itself. One that computes on token ids should extend
+`tokens.TokenEngine`, which does the tokenising, windows, seeds and stop strings as our other engines have them.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -14,131 +46,147 @@ from evalsweep.workers.engines.servers.served import Served
 ADAPTER = "adapter"
 
 Kind = Literal["folder", "gguf", "irpa", "label"]
-"""What a checkpoint is. A label stands for weights that only a server has."""
+"""Says what a checkpoint is. A label stands for weights that only a server has."""
 
 Shortcut = Literal["prefix_sharing", "weight_swap", "chunked_prefill", "gpu"]
-"""What a run can fall back from. The names are those of `fallbacks` in `run --json`."""
+"""Names what a run can fall back from, as `fallbacks` in `run --json` does."""
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """How to run a checkpoint, as resolved by the driver."""
+    """Says how to run a checkpoint. The driver has resolved every default."""
 
     dtype: str
+    """It is one of torch's names, such as `bfloat16`. Engines over HTTP may get `auto`."""
     window: int
+    """No prompt with its answer has more tokens than this."""
     add_bos_token: bool | None
+    """None leaves it to the tokenizer."""
     trust_remote_code: bool
     end_tokens: tuple[int, ...]
     vocabulary: int
     arguments: Mapping[str, Any]
-    """The engine's own `--engine-arg` settings."""
+    """These are the `--engine-arg` settings, apart from those that the fields above stand for."""
     adapter_rank: int | None = None
-    """The rank to leave room for, if the checkpoint's folder has a LoRA adapter in `ADAPTER`."""
+    """If the checkpoint's folder has a LoRA adapter in `ADAPTER`, the engine leaves room for this rank."""
     adapter_layers: tuple[str, ...] = ()
-    """The last parts of the names of the layers that adapters may change."""
+    """Adapters may change the layers whose names end in these."""
     shrink: int = 0
-    """How many times to halve the batch, after running out of memory."""
+    """The engine halves its batch this many times, because it ran out of memory before."""
     headroom: int = 0
-    """How many steps more of a GPU's memory to leave free, after running out of it. Below 0, how many steps less."""
+    """The engine leaves this many steps more of a GPU's memory free, or below 0 less, because it ran out before."""
     worker: int = 0
     has_tokenizer: bool = True
-    """Whether the checkpoint's folder has one. Otherwise it is the server's."""
+    """If the checkpoint's folder has none, the server's is used."""
     served: Served | None = None
     timing: bool = False
-    """For measuring speed: answers go on to the end of their budgets, and prompts may be cached."""
+    """To measure speed, answers go on to the end of their budgets, and prompts may be cached."""
 
 
 class Sink(Protocol):
-    """Where an engine reports. It must do so as each request finishes, since only what is reported is saved."""
+    """Takes an engine's reports. Only `finish` and `count` are required of an engine."""
 
-    def finish(self, outcome: Response | Failure) -> None: ...
+    def finish(self, outcome: Response | Failure) -> None:
+        """Takes a request's outcome, exactly once and as soon as it is known, since only what is reported is saved.
+
+        A `Failure` leaves the request's task without a score, and the next run asks again.
+        """
 
     def count(self, tokens: int) -> None:
-        """Tokens that were computed. Any call, even with 0, shows that the engine has not hung."""
+        """Counts computed tokens. Any call, even with 0, shows that the engine has not hung."""
 
     def count_unshared(self, tokens: int) -> None:
-        """Tokens that a finished request would have taken alone."""
+        """Counts the tokens that a finished request would have taken alone, which shows what sharing saved."""
 
     def grow(self, answer: Text, tokens: Sequence[int]) -> None:
-        """An answer has grown, by these tokens if they are known. Any thread may call it."""
+        """Notes that an answer has grown, by these tokens if they are known. Any thread may call it."""
 
-    def notice(self, text: str) -> None: ...
+    def notice(self, text: str) -> None:
+        """Shows the user a sentence."""
 
 
 class Engine(ABC):
-    """One loaded checkpoint. The driver imports an engine's module too, so heavy imports belong in its methods."""
+    """Answers requests with one loaded checkpoint. A subclass must write `__init__`, `add` and `step`.
+
+    The driver imports an engine's module too, so heavy imports belong in its methods. Raise `InputError` for what the
+    user can put right. After any other exception, a new engine is started and given the unfinished requests.
+    """
 
     revision: ClassVar[int] = 1
-    """Part of the engine key. Raise it when a fix changes the engine's outputs."""
+    """It is part of the engine key, under which answers are stored. Raise it when a fix changes the outputs."""
     neutral: ClassVar[frozenset[str]] = frozenset()
-    """Arguments that do not change the numbers, and so stay out of the engine key."""
+    """These arguments do not change the numbers, and so stay out of the engine key. All others enter it."""
     defaults: ClassVar[Mapping[str, Any]] = {}
-    """The values that other arguments have when they are not given."""
+    """An argument that is given with its value here has the same key as one that is left out."""
     needs_fresh_process: ClassVar[bool] = False
-    """Whether only the end of its process frees what the engine holds."""
+    """Set it if only the end of its process frees what the engine holds."""
     swaps: ClassVar[bool] = False
-    """Whether it has `swap`."""
+    """Set it if the engine has `swap`."""
     loads: ClassVar[tuple[Kind, ...]] = ("folder",)
+    """Other kinds of checkpoint are refused before the engine starts."""
 
     capacity: int = 65_536
-    """How many tokens of requests to keep it supplied with."""
+    """The scheduler keeps the engine supplied with this many tokens of requests."""
     versions: Mapping[str, str] = {}
-    """Of what it runs on, beyond the Python packages that every run records."""
+    """The run records these, beside the versions of the usual Python packages."""
     fallbacks: Mapping[Shortcut, str] = {}
-    """The shortcuts that apply but are off, each with the reason."""
+    """It gives the reason for each shortcut that applies but is off."""
 
     @classmethod  # noqa: B027
     def check(cls, arguments: Mapping[str, Any]) -> None:
-        """Raise `InputError` for arguments that are known to be wrong before anything is loaded."""
+        """Raises `InputError` for arguments that are known to be wrong before anything is loaded."""
 
     @classmethod  # noqa: B027
     def warm(cls) -> None:
-        """Import what loading will need, while the driver is still preparing tasks."""
+        """Imports what loading will need, while the driver is still preparing tasks."""
 
     @classmethod
     def gpus(cls, arguments: Mapping[str, Any]) -> int:
-        """How many GPUs one worker takes, where there are any."""
+        """Returns how many GPUs one worker takes, where there are any."""
         return 1
 
     @classmethod
     def workers(cls, arguments: Mapping[str, Any]) -> int | None:
-        """How many there should be, if that is not a matter of devices."""
+        """Returns how many workers there should be, or None if the cluster's devices decide that."""
         return None
 
     @abstractmethod
     def __init__(self, folder: Path, settings: Settings, sink: Sink) -> None:
-        """Load the checkpoint in `folder`."""
+        """Loads the checkpoint. `folder` holds links to its weight files, config and tokenizer, and nothing else."""
 
     @abstractmethod
     def add(self, requests: Mapping[str, Request]) -> None:
-        """Accept requests, by key, also while earlier ones are running."""
+        """Queues requests, also while earlier ones are running. Each outcome must carry its request's key."""
 
     @abstractmethod
     def step(self) -> None:
-        """Do a little of the work. Called for as long as a request is unfinished."""
+        """Does a little of the work, and reports to the sink. It is called only while a request is unfinished."""
 
     def swap(self, folder: Path) -> None:
-        """Take the weights of a checkpoint that differs in nothing else, or raise. Called only while idle.
+        """Takes the weights of a checkpoint that differs in nothing else, or raises. It is called only while idle.
 
         Of a checkpoint with an adapter, only the adapter differs.
         """
         raise NotImplementedError
 
     def stop_sharing(self) -> None:  # noqa: B027
-        """Take the plain path from here on, so that `verify` can time it. Called only while idle."""
+        """Takes the plain path from here on, so that `verify` can time it. It is called only while idle."""
 
     def peak_gpu_bytes(self) -> list[int]:
         """Returns the most memory that it has taken on each of its GPUs."""
         return []
 
     def close(self) -> None:  # noqa: B027
-        """Free what the engine holds."""
+        """Frees what the engine holds."""
 
 
-def check_arguments(engine: str, given: Mapping[str, Any], known: Sequence[str], *, counts: Collection[str]) -> None:
-    if unknown := sorted(given.keys() - set(known)):
-        names = ", ".join(("dtype", "max_model_len", "add_bos_token", *known))
+def check_arguments(
+    engine: str, arguments: Mapping[str, Any], allowed: Sequence[str], *, counts: Collection[str]
+) -> None:
+    """Refuses an argument that is not allowed, and one of `counts` that is no whole number above 0."""
+    if unknown := sorted(arguments.keys() - set(allowed)):
+        names = ", ".join(("dtype", "max_model_len", "add_bos_token", *allowed))
         raise InputError(f"the {engine} engine has no argument {unknown[0]}.", f"It takes {names}.")
-    for name in given.keys() & set(counts):
-        if type(given[name]) is not int or given[name] < 1:
-            raise InputError(f"{name} must be a whole number above 0, not {given[name]!r}.")
+    for name in arguments.keys() & set(counts):
+        if type(arguments[name]) is not int or arguments[name] < 1:
+            raise InputError(f"{name} must be a whole number above 0, not {arguments[name]!r}.")

@@ -1,4 +1,4 @@
-"""The `hf` engine: transformers and torch, on a CPU or on GPUs."""
+"""The `hf` engine runs transformers and torch, on a CPU or on GPUs."""
 
 import gc
 from collections.abc import Callable, Mapping
@@ -47,7 +47,7 @@ class Transformers(TokenEngine):
         self.swap(folder)
 
     def swap(self, folder: Path) -> None:
-        """transformers loads the weights as it would at a start. What is saved is the tokenizer and the self-check."""
+        """Loads the weights as at a start. Only the tokenizer and the self-check are not done again."""
         self._loaded = self._model(folder)
         self._make_batches(self._loaded)
 
@@ -147,8 +147,8 @@ def _try_packing(model: Any, settings: Settings) -> str | None:
     from evalsweep.workers.engines.packed import PackedBatches, packing_obstacle
     from evalsweep.workers.engines.padded import PaddedBatches
 
-    if (asked := settings.arguments.get("attn_implementation", "sdpa")) != "sdpa":
-        return f"attn_implementation is {asked}"
+    if (implementation := settings.arguments.get("attn_implementation", "sdpa")) != "sdpa":
+        return f"attn_implementation is {implementation}"
     if not (spans := self_check.made_up_spans(settings, 20)):
         return "the window is too small to check it"
     if obstacle := packing_obstacle(model, settings.window):

@@ -1,4 +1,4 @@
-"""The `llamacpp` engine: a `llama-server` of our own for each GGUF file."""
+"""The `llamacpp` engine starts a `llama-server` of its own for each GGUF file."""
 
 import os
 import shlex
@@ -33,8 +33,9 @@ class LlamaCpp(RemoteEngine):
     @classmethod
     def check(cls, arguments: Mapping[str, Any]) -> None:
         check_arguments("llamacpp", arguments, (*_COUNTS, "binary", "flags"), counts=_COUNTS)
-        if reserved := [own for flag in _flags(arguments) if (own := flag.replace("_", "-")) in _RESERVED]:
-            raise InputError(f"llama-server's {reserved[0]} cannot be given.", f"{_RESERVED[reserved[0]]}")
+        for flag in (word.replace("_", "-") for word in _flags(arguments)):
+            if flag in _RESERVED:
+                raise InputError(f"llama-server's {flag} cannot be given.", _RESERVED[flag])
 
     @classmethod
     def gpus(cls, arguments: Mapping[str, Any]) -> int:
@@ -44,7 +45,8 @@ class LlamaCpp(RemoteEngine):
         from evalsweep.workers.engines.servers.llama import Llama
         from evalsweep.workers.engines.servers.llama_process import LlamaProcess
 
-        arguments, cache = settings.arguments, _CACHES[settings.dtype]
+        arguments = settings.arguments
+        cache = _CACHES[settings.dtype]
         slots = max(1, arguments.get("max_num_seqs", min(4, _CACHED_TOKENS // settings.window)) >> settings.shrink)
         threads = os.environ.get("OMP_NUM_THREADS") or str(devices.cores())
         # Each slot has a context of its own, so that no request can take another's room.

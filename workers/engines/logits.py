@@ -6,10 +6,10 @@ from evalsweep.workers.engines.tokens import NOT_A_NUMBER, Generation
 
 
 def read_logprobs(logits: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each pair of a row and a token: its log-probability, and whether no token is likelier there."""
+    """Returns the log-probability of each target token in its row, and whether no token is likelier there."""
     logits, rows = logits.float(), rows.to(logits.device)
-    own = logits[rows, targets.to(logits.device)]
-    return (own - logits.logsumexp(1)[rows]).cpu(), (own >= logits.amax(1)[rows]).cpu()
+    chosen = logits[rows, targets.to(logits.device)]
+    return (chosen - logits.logsumexp(1)[rows]).cpu(), (chosen >= logits.amax(1)[rows]).cpu()
 
 
 class Sampler:
@@ -21,7 +21,7 @@ class Sampler:
         self._generator = torch.Generator().manual_seed(sequence.seed)
 
     def advance(self, logits: torch.Tensor) -> int:
-        """Choose the next token, and pass it to the sequence."""
+        """Chooses the next token, and passes it to the sequence."""
         logits = self._penalise(logits.float())
         best, token = logits.max(0)
         if not best.isfinite():

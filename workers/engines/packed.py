@@ -1,4 +1,4 @@
-"""The `hf` engine's fast path: shared prefixes are computed once, and the batch of answers is refilled as they end."""
+"""The `hf` engine's fast path computes shared prefixes once, and refills the batch of answers as they end."""
 
 from collections import deque
 from typing import Any
@@ -45,11 +45,11 @@ class PackedBatches:
         self._scorings: deque[Scoring] = deque()
         self._generations: deque[Generation] = deque()
         self._writing: list[tuple[Sampler, int]] = []
-        """For each row, its answer and that answer's latest token."""
+        """Each row has its answer's sampler, and that answer's latest token."""
 
     @property
     def attention_layers(self) -> int:
-        """How many layers have used our attention. Any other layer that mixes tokens would mix requests."""
+        """Counts the layers that have used our attention. Any other layer that mixes tokens would mix requests."""
         return len(self._tree.layers)
 
     def submit(self, sequences: list[TokenSequence]) -> None:
@@ -70,7 +70,7 @@ class PackedBatches:
 
     @torch.inference_mode()
     def force(self, prompts: list[list[int]], answer: list[int]) -> list[float]:
-        """The answer's log-likelihood after each prompt, by the path that generation takes. For checking that path."""
+        """Returns the answer's log-likelihood after each prompt, by the path that generation takes, to check it."""
         totals = torch.zeros(len(prompts))
         hidden = torch.stack([self._add_row(prompt) for prompt in prompts])
         for token in answer:
@@ -89,7 +89,8 @@ class PackedBatches:
 
     def _score(self) -> None:
         batch: list[Scoring] = []
-        before, room, scored = self._tree.path, self._most_tokens, 0
+        before = self._tree.path
+        room, scored = self._most_tokens, 0
         # Bounded in scored tokens too, since any number of requests may add no new token.
         while self._scorings and scored < 4 * self._most_tokens:
             tokens = self._scorings[0].tokens[:-1]
@@ -97,10 +98,12 @@ class PackedBatches:
             if batch and new > room:
                 break
             batch.append(self._scorings.popleft())
-            before, room, scored = tokens if new else before, room - new, scored + batch[-1].scored
+            before = tokens if new else before
+            room -= new
+            scored += batch[-1].scored
         hidden, rows, computed = self._tree.run([sequence.tokens[:-1] for sequence in batch])
         self._sink.count(computed)
-        read = torch.cat([own[-sequence.scored :] for sequence, own in zip(batch, rows, strict=True)])
+        read = torch.cat([slots[-sequence.scored :] for sequence, slots in zip(batch, rows, strict=True)])
         logprobs, greedy = self._read(
             hidden, read, [token for sequence in batch for token in sequence.tokens[-sequence.scored :]]
         )
@@ -110,7 +113,7 @@ class PackedBatches:
             sequence.finish(logprobs[start:end], all(greedy[start:end]))
 
     def _read(self, hidden: torch.Tensor, rows: torch.Tensor, targets: list[int]) -> tuple[list[float], list[bool]]:
-        """Logits are computed only for these rows, once for each, and a bounded number at a time."""
+        """Computes logits only for these rows, once for each, and a bounded number at a time."""
         distinct, places = torch.unique(rows, return_inverse=True)
         wanted = torch.tensor(targets)
         logprobs, greedy = torch.empty(len(rows)), torch.empty(len(rows), dtype=torch.bool)
@@ -126,7 +129,7 @@ class PackedBatches:
             return True
         sequences = [sequence, *(sampler.sequence for sampler, _ in self._writing)]
         token_bytes = sum(tensor[:, 0].nbytes for pair in self._tree.layers.values() for tensor in pair)
-        width = max(len(own.tokens) + own.sampling.max_tokens for own in sequences)
+        width = max(len(other.tokens) + other.sampling.max_tokens for other in sequences)
         return len(sequences) <= self._most_rows and len(sequences) * width * token_bytes <= self._cache_bytes
 
     def _add_row(self, prompt: list[int]) -> torch.Tensor:
@@ -144,7 +147,7 @@ class PackedBatches:
         logits = self._head(self._rows.step([token for _, token in self._writing]))
         self._sink.count(len(logits))
         self._writing = [
-            (sampler, sampler.advance(own)) for (sampler, _), own in zip(self._writing, logits, strict=True)
+            (sampler, sampler.advance(row)) for (sampler, _), row in zip(self._writing, logits, strict=True)
         ]
         self._drop_finished()
 

@@ -1,4 +1,4 @@
-"""The `hf` engine's plain path: runs any model on padded batches, through its `forward` and `generate` alone."""
+"""The `hf` engine's plain path runs any model on padded batches, through its `forward` and `generate` alone."""
 
 import contextlib
 from collections import deque
@@ -20,11 +20,12 @@ _CACHE_NAMES = ("past_key_values", "cache_params", "state")
 
 def try_chunking(model: Any, settings: Settings) -> str | None:
     """Returns why the model cannot read a prompt in chunks, or None if it can."""
-    spans, found = self_check.made_up_spans(settings, 20), []
+    spans = self_check.made_up_spans(settings, 20)
+    logprobs = []
     for tokens, chunks in ((1024, False), (5, True)):
         batches = PaddedBatches(model, settings, len(spans), tokens, self_check.Silent(), chunks=chunks)
-        found.append([*self_check.score(batches, spans), *batches.last_logprobs([span.tokens for span in spans])])
-    return None if self_check.agree(found[0], found[1], settings) else "chunks did not give the same numbers"
+        logprobs.append([*self_check.score(batches, spans), *batches.last_logprobs([span.tokens for span in spans])])
+    return None if self_check.agree(logprobs[0], logprobs[1], settings) else "chunks did not give the same numbers"
 
 
 class PaddedBatches:
@@ -124,7 +125,7 @@ class PaddedBatches:
             yield from self._logits(tokens[:, start : start + self._tokens], inside, cache)
 
     def _logits(self, tokens: torch.Tensor, places: torch.Tensor, cache: dict[str, Any]) -> Iterator[torch.Tensor]:
-        """The logits at these places of the flattened batch, a bounded number at a time.
+        """Yields the logits at these places of the flattened batch, a bounded number at a time.
 
         Models scale or cap their logits after the head, each in its own way. So the head's input is held back, and fed
         to it in chunks, each during a call of the whole model on a single token. Unless `cache` is empty, it holds the

@@ -19,7 +19,7 @@ class _Row:
     sampler: Sampler
     pages: list[int]
     token: int | None = None
-    """The answer's latest. None until the prompt is computed."""
+    """It is the answer's latest, or None until the prompt is computed."""
 
     @property
     def length(self) -> int:
@@ -71,11 +71,11 @@ class PagedBatches:
         self._cache = self._model.cache.allocate(end)
 
     def _prefill(self, tokens: list[int], wanted: int, pages: list[int], cache: Any) -> torch.Tensor:
-        """The logits of the last `wanted` positions. One prompt at a time, so that none is padded over another."""
+        """Returns the logits of the last `wanted` positions. It takes one prompt, so none is padded over another."""
         count = self._pages(len(tokens))
         # It would compute the logits of every position.
         hook = self._model.output_lm_head.register_forward_pre_hook(
-            lambda _, given: (given[0][:, len(tokens) - wanted : len(tokens)],)
+            lambda _, inputs: (inputs[0][:, len(tokens) - wanted : len(tokens)],)
         )
         with hook:
             logits = self._model.prefill(
@@ -98,11 +98,11 @@ class PagedBatches:
             cache_state=self._cache,
         )
         self._sink.count(len(rows))
-        for row, own in zip(rows, _plain(logits), strict=True):
-            row.token = row.sampler.advance(own[-1])
+        for row, row_logits in zip(rows, _plain(logits), strict=True):
+            row.token = row.sampler.advance(row_logits[-1])
 
     def _score(self) -> None:
-        """Choices that differ only in their last token take one pass."""
+        """Scores in one pass the choices that differ only in their last token."""
         sequences = [self._scorings.popleft()]
         read = sequences[0].tokens[:-1]
         while self._scorings and self._scorings[0].tokens[:-1] == read:
@@ -122,5 +122,5 @@ class PagedBatches:
 
 
 def _plain(tensor: Any) -> torch.Tensor:
-    found: torch.Tensor = tensor if isinstance(tensor, torch.Tensor) else tensor.as_torch()
-    return found
+    unwrapped: torch.Tensor = tensor if isinstance(tensor, torch.Tensor) else tensor.as_torch()
+    return unwrapped

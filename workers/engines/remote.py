@@ -1,4 +1,4 @@
-"""What the engines that speak HTTP share: a bounded number of requests under way, each on a thread."""
+"""Engines that speak HTTP extend this. It keeps a bounded number of requests under way, each on a thread."""
 
 import contextlib
 import math
@@ -21,7 +21,7 @@ _WAIT_SECONDS = 0.1
 
 
 class _Batch(NamedTuple):
-    """One request, or the choices of one question, which a server's slot computes on one cached prompt."""
+    """Holds one request, or the choices of one question, which a server's slot computes on one cached prompt."""
 
     requests: list[tuple[str, Request, list[Span]]]
     tokens: int
@@ -29,14 +29,14 @@ class _Batch(NamedTuple):
 
 class RemoteEngine(Engine):
     has_deadlines = False
-    """Whether its client gives up on a silent server, so that the worker's watchdog need not."""
+    """Set it if the client gives up on a silent server, so that the worker's watchdog need not."""
     scores_alone = False
-    """Whether log-likelihoods take all the room."""
+    """Set it if nothing else may be under way beside a log-likelihood."""
 
     def connect(
         self, server: "OpenAI", folder: Path, settings: Settings, sink: Sink, slots: int, room: float = math.inf
     ) -> None:
-        """`room` is how many tokens may be under way at once."""
+        """Sets the engine up for a server that takes `slots` requests, and `room` tokens, at once."""
         from evalsweep.workers.engines.servers.answering import Answerer
         from evalsweep.workers.engines.servers.tokenizer import ServerTokenizer, check_tokenizer
 
@@ -51,17 +51,18 @@ class RemoteEngine(Engine):
         self._sink = sink
         self._client = server.client
         self._outages = server.client.outages
-        self._slots, self._free = slots, list(reversed(range(slots)))
+        self._slots = slots
+        self._free = list(reversed(range(slots)))
         self._room = self._whole_room = room
         self._waiting: deque[tuple[str, Request]] = deque()
         self._next: _Batch | None = None
-        self._news: SimpleQueue[tuple[Answered, tuple[int, int] | None] | Exception] = SimpleQueue()
-        """Each answer, and with a batch's last the slot and the room that it frees."""
+        self._arrived: SimpleQueue[tuple[Answered, tuple[int, int] | None] | Exception] = SimpleQueue()
+        """The threads put each answer here, and with a batch's last the slot and the room that it frees."""
         self._held: list[Answered] = []
         self.capacity = max(self.capacity, 4096 * slots)
 
     def verify(self) -> None:
-        """Raise unless the server, which may have been restarted, still answers as before."""
+        """Raises unless the server, which may have been restarted, still answers as before."""
 
     def add(self, requests: Mapping[str, Request]) -> None:
         self._waiting += requests.items()
@@ -70,10 +71,10 @@ class RemoteEngine(Engine):
         if self._client.outages == self._outages:
             self._dispatch()
         with contextlib.suppress(Empty):
-            news = self._news.get(timeout=_WAIT_SECONDS)
-            if isinstance(news, Exception):
-                raise news
-            answered, freed = news
+            arrival = self._arrived.get(timeout=_WAIT_SECONDS)
+            if isinstance(arrival, Exception):
+                raise arrival
+            answered, freed = arrival
             self._held.append(answered)
             if freed:  # At once, so that a request which follows this one finds its slot, and its cache.
                 self._free.append(freed[0])
@@ -98,19 +99,21 @@ class RemoteEngine(Engine):
             batch = self._next = self._next or self._take()
             if not self._free or (batch.tokens > self._room and len(self._free) < self._slots):
                 return
-            self._next, self._room = None, self._room - batch.tokens
+            self._next = None
+            self._room -= batch.tokens
             threading.Thread(target=self._serve, args=(batch, self._free.pop()), daemon=True).start()
 
     def _take(self) -> _Batch:
         taken = [self._waiting.popleft()]
         first = taken[0][1]
-        while self._waiting and not (own := self._waiting[0][1]).sampling and not first.sampling:
-            if own.prompt != first.prompt:
+        while self._waiting and not first.sampling:
+            following = self._waiting[0][1]
+            if following.sampling or following.prompt != first.prompt:
                 break
             taken.append(self._waiting.popleft())
-        spans = self._encoder.spans([request for _, request in taken])
-        longest = max((len(span.tokens) for own in spans for span in own), default=0)
-        requests = [(key, request, own) for (key, request), own in zip(taken, spans, strict=True)]
+        all_spans = self._encoder.spans([request for _, request in taken])
+        longest = max((len(span.tokens) for spans in all_spans for span in spans), default=0)
+        requests = [(key, request, spans) for (key, request), spans in zip(taken, all_spans, strict=True)]
         size = longest + (first.sampling.max_tokens if first.sampling else 1)
         return _Batch(requests, int(self._whole_room) if self.scores_alone and not first.sampling else size)
 
@@ -118,6 +121,6 @@ class RemoteEngine(Engine):
         try:
             for place, (key, request, spans) in enumerate(batch.requests, 1):
                 answered = self._answerer.answer(key, request, spans, slot)
-                self._news.put((answered, (slot, batch.tokens) if place == len(batch.requests) else None))
+                self._arrived.put((answered, (slot, batch.tokens) if place == len(batch.requests) else None))
         except Exception as error:
-            self._news.put(error)
+            self._arrived.put(error)

@@ -19,7 +19,7 @@ class Runner(Protocol):
 
 
 class Silent:
-    """A sink that keeps log-likelihoods and the count of tokens to itself."""
+    """Keeps log-likelihoods and the count of tokens to itself, as the sink of a check."""
 
     def __init__(self) -> None:
         self.logprobs: dict[str, float] = {}
@@ -43,7 +43,7 @@ class Silent:
 
 
 def made_up_spans(settings: Settings, length: int) -> list[Span]:
-    """Choices after `length` tokens, of one token or with a shared start, and one after a shorter context."""
+    """Returns choices after `length` tokens, of one token or with a shared start, and one after a shorter context."""
     rng = random.Random(0)
     a, b, c, *context = (rng.randrange(settings.vocabulary // 2) for _ in range(min(length + 3, settings.window - 1)))
     spans = [Span([*context, *choice], len(choice)) for choice in ([a], [b, c, a], [b, c, b])]
@@ -64,7 +64,7 @@ def unshared(spans: Sequence[Span]) -> int:
 
 
 def check_adapted(base: Sequence[float], adapted: Sequence[float]) -> None:
-    """vLLM skips, without a word, an adapter whose module names match nothing. It would get its base's scores."""
+    """Refuses an adapter without effect. vLLM skips, without a word, one whose module names match nothing."""
     if base == adapted:
         raise InputError(
             "its adapter has no effect: the model's outputs are those of its base.",
@@ -73,6 +73,6 @@ def check_adapted(base: Sequence[float], adapted: Sequence[float]) -> None:
 
 
 def agree(plain: Sequence[float], fast: Sequence[float], settings: Settings) -> bool:
-    """Within rounding. A model that gives NaN on the plain path proves nothing, so that does not count."""
+    """Tells whether the numbers agree within rounding. NaN proves nothing, so it never agrees."""
     tolerance = {"float32": 1e-4, "float16": 5e-3}.get(settings.dtype, 2e-2)
     return all(abs(one - other) <= tolerance * max(10, abs(one)) for one, other in zip(plain, fast, strict=True))

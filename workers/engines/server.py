@@ -1,4 +1,4 @@
-"""The `server` engine: a model that is already being served, behind an OpenAI-compatible API."""
+"""The `server` engine asks a model that is already being served, behind an OpenAI-compatible API."""
 
 import math
 import re
@@ -49,9 +49,9 @@ class Server(RemoteEngine):
         from evalsweep.workers.engines.servers.probing import dialect
 
         assert settings.served
-        every = addresses(settings.arguments)
+        servers = addresses(settings.arguments)
         self._settings = settings
-        self._client = Client(every[settings.worker % len(every)])
+        self._client = Client(servers[settings.worker % len(servers)])
         served = self._served = settings.served
         slots = settings.arguments.get("max_num_seqs", served.slots or _USUAL_SLOTS)
         # llama.cpp's slots may share one context.
@@ -75,8 +75,8 @@ class Server(RemoteEngine):
 
 
 def addresses(arguments: Mapping[str, Any]) -> list[Address]:
-    given = arguments.get("url") or []
-    urls = [str(own).strip() for own in (given if isinstance(given, list) else str(given).split(",")) if own]
+    setting = arguments.get("url") or []
+    urls = [str(url).strip() for url in (setting if isinstance(setting, list) else str(setting).split(",")) if url]
     if not urls:
         raise InputError("the server engine needs an address.", "Give it as --engine-arg url=http://HOST:PORT/v1.")
     settings = {name: arguments[name] for name in ("timeout", "patience") if name in arguments}
@@ -91,7 +91,7 @@ def _api_of(url: str) -> str:
             raise ValueError
         if "@" in url and "://" not in url:  # Its password would not be known for one.
             raise ValueError
-        parts.hostname.encode("idna"), parts.port
+        _ = parts.hostname.encode("idna"), parts.port  # Each raises if it is malformed.
     except ValueError:
         raise InputError(
             "the url is not that of a server.", "Write it as http://HOST:PORT/v1, with no query."

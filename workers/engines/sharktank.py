@@ -1,4 +1,4 @@
-"""The `sharktank` engine: AMD's paged model, through its Python API."""
+"""The `sharktank` engine runs AMD's paged model, through its Python API."""
 
 import gc
 from collections.abc import Mapping
@@ -73,8 +73,8 @@ def _load_model(path: Path, settings: Settings, device_name: str) -> Any:
     from amdsharktank.models.llm import PagedLlmModelV1
     from amdsharktank.types import DefaultPrimitiveTensor
 
-    def own_copy(tensor: Any) -> Any:
-        """The file is only mapped, and could be overwritten under us."""
+    def copy_into_memory(tensor: Any) -> Any:
+        """Copies the tensor, since the file is only mapped, and could be overwritten under us."""
         if not isinstance(tensor, DefaultPrimitiveTensor):
             return tensor
         data = tensor.as_torch()
@@ -82,7 +82,7 @@ def _load_model(path: Path, settings: Settings, device_name: str) -> Any:
         return DefaultPrimitiveTensor(name=tensor.name, data=data.to(wanted, copy=True))
 
     device = torch.device(device_name)
-    dataset.transform(own_copy)
+    dataset.transform(copy_into_memory)
     dataset.to(device=device)
     # A file with a quantised cache names that cache's type itself.
     is_quantised = "q_output" in (dataset.root_theta.optional_tensor("blk", 0, "attn_k") or ())

@@ -1,4 +1,4 @@
-"""The text layer that all engines on token ids share: encoding, windows, seeds and stop strings."""
+"""Engines on token ids extend this. It turns requests into sequences, and applies windows, seeds and stop strings."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ _ENCODE_AT_ONCE = 256
 
 @dataclass(slots=True)
 class _Total:
-    """The log-likelihood of one request, summed over its spans."""
+    """Sums the log-likelihood of one request over its spans."""
 
     key: str
     sink: Sink
@@ -41,7 +41,7 @@ class _Total:
 
 @dataclass(slots=True, eq=False)
 class Scoring:
-    """Score the last `scored` tokens, each given all before it."""
+    """The engine scores the last `scored` tokens, each given all before it, and calls `finish`."""
 
     tokens: list[int]
     scored: int
@@ -56,7 +56,7 @@ class Scoring:
 
 @dataclass(slots=True, eq=False)
 class Generation:
-    """Continue the tokens, passing each new one to `push` until `done`."""
+    """The engine continues the tokens, and passes each new one to `push` until the sequence is `done`."""
 
     tokens: list[int]
     sampling: Sampling
@@ -93,13 +93,13 @@ NOT_A_NUMBER = "the model's output is NaN"
 
 
 def scorings(key: str, spans: list[Span], sink: Sink) -> list[TokenSequence]:
-    """The sequences whose sum answers one request."""
+    """Returns the sequences whose sum answers one request."""
     total = _Total(key, sink, len(spans), sum(span.scored for span in spans))
     return [Scoring(span.tokens, span.scored, total) for span in spans]
 
 
 class TokenEngine(Engine):
-    """Requests are tokenised on a thread of their own, so that the device is not left waiting for the tokenizer."""
+    """A subclass writes `submit` and `compute`. Tokenising has a thread, so that the device does not wait for it."""
 
     def __init__(self, folder: Path, settings: Settings, sink: Sink) -> None:
         self.settings = settings
@@ -113,11 +113,11 @@ class TokenEngine(Engine):
 
     @abstractmethod
     def submit(self, sequences: list[TokenSequence]) -> None:
-        """Queue sequences for `compute` to work on."""
+        """Queues sequences for `compute` to work on."""
 
     @abstractmethod
     def compute(self) -> None:
-        """Do a little of the work on the submitted sequences."""
+        """Does a little of the work on the submitted sequences, and counts its tokens with the sink."""
 
     def add(self, requests: Mapping[str, Request]) -> None:
         self._arriving.append(self._tokeniser.submit(self._tokenise, requests))
@@ -133,7 +133,7 @@ class TokenEngine(Engine):
             self.compute()
 
     def fall_back(self, shortcut: Shortcut, reason: str, notice: str) -> None:
-        """Record that a shortcut is off, and say so."""
+        """Records that a shortcut is off, and says so."""
         self.fallbacks = {**self.fallbacks, shortcut: reason}
         self.sink.notice(notice)
 
@@ -141,11 +141,11 @@ class TokenEngine(Engine):
         """Returns the device that was asked for, or else the GPU. Taking the CPU in its place is a fallback."""
         import torch
 
-        asked = self.settings.arguments.get("device")
-        if asked not in (None, "cuda") or torch.cuda.is_available():
-            return str(asked or "cuda")
+        device = self.settings.arguments.get("device")
+        if device not in (None, "cuda") or torch.cuda.is_available():
+            return str(device or "cuda")
         fault = devices.unusable_gpu()
-        if asked:
+        if device:
             raise fault or InputError("device is cuda, but the worker has no GPU.", "Leave out --engine-arg device.")
         if fault:
             cause = fault.cause.rstrip(".")

@@ -1,4 +1,4 @@
-"""The `vllm` engine: vLLM's own scheduler, stepped inside the worker's process."""
+"""The `vllm` engine steps vLLM's own scheduler inside the worker's process."""
 
 import contextlib
 from collections.abc import Mapping
@@ -129,7 +129,7 @@ class Vllm(TokenEngine):
 
 
 def _used_gpu_bytes(worker: Any) -> int:
-    """Asks the driver, since torch does not allocate vLLM's cache. vLLM keeps what it has once taken."""
+    """Asks the GPU's driver, since torch does not allocate vLLM's cache. vLLM keeps what it has once taken."""
     import torch
 
     free, total = torch.cuda.mem_get_info(worker.device)

@@ -1,4 +1,4 @@
-"""vLLM's arguments: which change numbers, which we set, and the environment that it runs in."""
+"""Builds vLLM's arguments and environment, and lists the arguments that change no numbers."""
 
 import dataclasses
 import difflib
@@ -75,7 +75,7 @@ _HEADROOM_STEP = 0.95
 
 def check(arguments: Mapping[str, Any]) -> None:
     if reserved := sorted(arguments.keys() & _RESERVED.keys()):
-        raise InputError(f"evalsweep sets vLLM's {reserved[0]} itself.", f"{_RESERVED[reserved[0]]}")
+        raise InputError(f"evalsweep sets vLLM's {reserved[0]} itself.", _RESERVED[reserved[0]])
     if arguments.get("distributed_executor_backend") == "ray":
         raise InputError(
             "vLLM's Ray executor cannot run inside a Ray worker.", "Leave out distributed_executor_backend."
@@ -93,16 +93,16 @@ def build(folder: Path, settings: Settings, *, on_gpu: bool) -> dict[str, Any]:
     """Returns the arguments of vLLM's `LLM`, apart from the model."""
     from vllm import EngineArgs
 
-    known = [field.name for field in dataclasses.fields(EngineArgs)]
-    if unknown := sorted(settings.arguments.keys() - set(known)):
-        near = difflib.get_close_matches(unknown[0], known, n=1)
+    accepted = [field.name for field in dataclasses.fields(EngineArgs)]
+    if unknown := sorted(settings.arguments.keys() - set(accepted)):
+        near = difflib.get_close_matches(unknown[0], accepted, n=1)
         remedy = f"Did you mean {near[0]}?" if near else "`vllm serve --help` lists them."
         raise InputError(f"vLLM has no argument {unknown[0]}.", remedy)
     overrides = settings.arguments.get("hf_overrides", {})
     config = load_config(folder, overrides, trust_remote_code=settings.trust_remote_code, strict=False)
     if on_gpu and settings.dtype == "float32":
         _check_float32(config, settings)
-    ours: dict[str, Any] = {
+    defaults: dict[str, Any] = {
         "dtype": settings.dtype,
         "max_model_len": settings.window,
         "trust_remote_code": settings.trust_remote_code,
@@ -114,22 +114,22 @@ def build(folder: Path, settings: Settings, *, on_gpu: bool) -> dict[str, Any]:
         "language_model_only": True,
     }
     if gpus(settings.arguments) > 1:
-        ours["distributed_executor_backend"] = "mp"
+        defaults["distributed_executor_backend"] = "mp"
     if not on_gpu:
         # Compiling takes longer than it saves here, and the default block of 128 tokens wastes shared prefixes.
-        ours |= {"enforce_eager": True, "block_size": 32, "max_num_batched_tokens": 1024}
-    elif "enable_extensible_kv_cache" not in known:
+        defaults |= {"enforce_eager": True, "block_size": 32, "max_num_batched_tokens": 1024}
+    elif "enable_extensible_kv_cache" not in accepted:
         # Before vLLM measured its memory, it left out a chunk's prompt log-probabilities: tokens x vocabulary floats.
-        ours["gpu_memory_utilization"] = 0.85
+        defaults["gpu_memory_utilization"] = 0.85
         if settings.arguments.get("enable_chunked_prefill", True):
             affordable = min(_USUAL_TOKENS, max(1024, _LOGPROB_BYTES // (4 * settings.vocabulary)))
-            ours["max_num_batched_tokens"] = max(affordable, settings.arguments.get("max_num_seqs", 0))
+            defaults["max_num_batched_tokens"] = max(affordable, settings.arguments.get("max_num_seqs", 0))
     if settings.adapter_rank:
-        ours |= {"enable_lora": True, "max_lora_rank": settings.adapter_rank}
+        defaults |= {"enable_lora": True, "max_lora_rank": settings.adapter_rank}
         # By default the output head is wrapped too, which then fails on prompt log-probabilities.
-        ours["lora_target_modules"] = list(settings.adapter_layers)
+        defaults["lora_target_modules"] = list(settings.adapter_layers)
     # The files are local, and vLLM would log the token among its arguments.
-    arguments = ours | {name: value for name, value in settings.arguments.items() if name != "hf_token"}
+    arguments = defaults | {name: value for name, value in settings.arguments.items() if name != "hf_token"}
     if complete := _complete_overrides(config, overrides, settings.window):
         arguments["hf_overrides"] = complete
     if settings.shrink:
@@ -140,7 +140,7 @@ def build(folder: Path, settings: Settings, *, on_gpu: bool) -> dict[str, Any]:
 
 
 def _check_float32(config: Any, settings: Settings) -> None:
-    """These kernels assert on it, after minutes of loading."""
+    """Refuses float32 for the kernels that would assert on it, after minutes of loading."""
     has_delta_net = hasattr(config.get_text_config(), "linear_num_value_heads")
     if settings.adapter_rank or has_delta_net:
         part = "LoRA adapters" if settings.adapter_rank else "DeltaNet layers"
@@ -150,9 +150,9 @@ def _check_float32(config: Any, settings: Settings) -> None:
 
 
 def _complete_overrides(config: Any, overrides: Mapping[str, Any], window: int) -> dict[str, Any]:
-    """vLLM replaces RoPE's settings whole, ignores `rope_theta`, and does not stretch the window for YaRN.
+    """Returns the overrides in the form that vLLM needs. `config` already has them.
 
-    `config` already has the overrides.
+    vLLM replaces RoPE's settings whole, ignores `rope_theta`, and does not stretch the window for YaRN.
     """
     text, settings = config.get_text_config(), config.to_dict()
     resolved = {}
@@ -163,8 +163,8 @@ def _complete_overrides(config: Any, overrides: Mapping[str, Any], window: int) 
     if not resolved:
         return dict(overrides)
 
-    def without_rope(given: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in given.items() if name not in ROPE_NAMES}
+    def without_rope(changes: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in changes.items() if name not in ROPE_NAMES}
 
     if text is config:
         return without_rope(overrides) | resolved
@@ -181,7 +181,7 @@ def _smaller_batch(arguments: Mapping[str, Any], shrink: int) -> dict[str, Any]:
 
 
 def _memory_share(arguments: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    """A share that the user gave is never exceeded, since the rest may be another program's."""
+    """Returns the share of the GPU's memory. It never exceeds the user's, since the rest may be another program's."""
     most = settings.arguments.get("gpu_memory_utilization", _HEADROOM_STEP)
     share = arguments.get("gpu_memory_utilization", 1.0) * _HEADROOM_STEP**settings.headroom
     return {"gpu_memory_utilization": min(share, most)} if share <= 1 or "gpu_memory_utilization" in arguments else {}

@@ -1,4 +1,4 @@
-"""Turns sequences into vLLM requests, and reads their outputs. Choices share their context through the prefix cache."""
+"""Turns sequences into vLLM requests, and reads their outputs. Choices share a context through the prefix cache."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ Reader = Callable[[Any], bool]
 
 @dataclass(slots=True)
 class _Reading:
-    """The rows of one sequence that have been read, by position."""
+    """Holds the rows of one sequence that have been read, by position."""
 
     sequence: Scoring
     rows: dict[int, tuple[float, bool]] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class Requests:
                 by_context[tuple(sequence.tokens[: -sequence.scored])].append(_Reading(sequence))
         # In sorted order a shared prefix is still in the cache when it is next needed.
         for context, readings in sorted(by_context.items(), key=lambda pair: pair[0]):
-            single = [own for own in readings if own.sequence.scored == 1 and self._share_prefixes]
+            single = [reading for reading in readings if reading.sequence.scored == 1 and self._share_prefixes]
             for start in range(0, len(single), _MOST_TOKEN_IDS):
                 self._ask_next_token(single[start : start + _MOST_TOKEN_IDS], len(context))
             if self._use_cache and not single and not _takes_logprob_start(self._engine):
@@ -70,7 +70,8 @@ class Requests:
                     self._ask_prompt(reading, use_cache=self._use_cache and len(context) > 1)
 
     def step(self) -> None:
-        outputs, stopped = self._engine.step(), []
+        outputs = self._engine.step()
+        stopped = []
         # A chunk of a long prompt has no output. Each computes a token at least, which bounds how many there can be.
         self._quiet_steps = 0 if outputs else self._quiet_steps + 1
         if self._quiet_steps <= self._longest:
@@ -102,7 +103,7 @@ class Requests:
             self._add(list(context[:length]), _scoring(), read)
 
     def _ask_next_token(self, readings: Sequence[_Reading], position: int) -> None:
-        """One request scores the token at this position for all these sequences, which agree before it."""
+        """Scores, in one request, the token at this position of all these sequences, which agree before it."""
 
         def read(output: Any) -> bool:
             self._sink.count(position - (output.num_cached_tokens or 0))
@@ -159,7 +160,7 @@ class Requests:
 
 @cache
 def _takes_logprob_start(engine: Any) -> bool:
-    """vLLM 0.35 reads the cache only up to this row. 0.32 has the field too, but refuses such a request."""
+    """Tries the field. vLLM 0.35 reads the cache only up to that row, and 0.32 has the field but refuses it."""
     try:
         engine.add_request("trial", {"prompt_token_ids": [0] * 3}, _scoring(prompt_logprobs=1, prompt_logprob_start=1))
     except Exception:

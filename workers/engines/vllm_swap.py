@@ -20,7 +20,7 @@ class Swapper:
         self._probe = probe
         self._tensors = _tensors(folder)
         self._first: Path | None = folder
-        """The checkpoint that the engine started on, until the first swap."""
+        """Until the first swap, this is the checkpoint that the engine started on."""
 
     def swap(self, folder: Path) -> None:
         # vLLM fuses tensors, and counts a parameter as loaded when any one of its parts is.
@@ -33,7 +33,7 @@ class Swapper:
             self._reload(folder)
 
     def _swap_experts(self, first: Path, folder: Path) -> None:
-        """Kernels keep experts in layouts of their own, so a parameter that was filled is not proof enough."""
+        """Proves the swap by its numbers. Kernels keep experts in their own layouts, so being filled is not enough."""
         started = self._probe()
         if all(path.exists() for path in first.iterdir()):  # A trainer may have deleted it by now.
             self._erase_and_reload(first)
@@ -107,14 +107,14 @@ def reload(worker: Any, folder: str) -> list[str]:
 
 
 def _repack_experts(model: Any) -> None:
-    """A CPU's kernel reads experts in a layout of its own, which vLLM puts them in only at its start."""
+    """Puts experts in the layout that a CPU's kernel reads, which vLLM does only at its start."""
     for layer in model.modules():
         if hasattr(layer, "w13_weight") and (kernel := getattr(layer.quant_method, "moe_kernel", None)):
             kernel.fused_experts.process_weights_after_loading(layer)
 
 
 def _tied_layers(model: Any) -> list[tuple[str, str]]:
-    """Each layer whose weight is another's, such as a tied output head, with that other."""
+    """Returns each layer whose weight is another's, such as a tied output head, with that other."""
     owners: dict[int, str] = {}
     weights = [(name, getattr(layer, "weight", None)) for name, layer in model.named_modules()]
     pairs = [(name, owners.setdefault(id(weight), name)) for name, weight in weights if weight is not None]
@@ -130,7 +130,7 @@ def _retie(model: Any, name: str, owner: str) -> bool:
 
     layer, weight = model.get_submodule(name), model.get_submodule(owner).weight
     layer.quant_method.process_weights_after_loading(layer)
-    # PendingRequest vectors read columns of the weight back exactly, in any precision.
+    # Unit vectors read columns of the weight back exactly, in any precision.
     units = torch.eye(8, weight.shape[1], dtype=weight.dtype, device=weight.device)
     with torch.no_grad():
         return bool(torch.equal(layer.quant_method.apply(layer, units), weight[:, :8].T))

@@ -1,4 +1,4 @@
-"""Finding, naming and checking checkpoints, and layering a sweep's settings."""
+"""Checkpoints are found, named and checked, and a sweep's settings are layered."""
 
 import itertools
 import json
@@ -33,7 +33,7 @@ def make(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("folders", "given", "expected"),
+    ("folders", "path", "expected"),
     [
         (["runs/math/checkpoint-2562"], "runs/math/checkpoint-2562", [("math", "checkpoint-2562", 2562)]),
         (["m/checkpoints/step_10", "m/checkpoints/step_9"], "m", [("m", "step_9", 9), ("m", "step_10", 10)]),
@@ -50,9 +50,11 @@ def make(tmp_path, monkeypatch):
         ([], "org/name@step3000", [("org/name", "step3000", 3000)]),
     ],
 )
-def test_checkpoints_are_found_and_named(make, folders, given, expected):
+def test_checkpoints_are_found_and_named(make, folders, path, expected):
     make(*folders)
-    assert [(found.model, found.name, found.step) for found in discover(CheckpointSpec(path=given))] == expected
+    assert [
+        (checkpoint.model, checkpoint.name, checkpoint.step) for checkpoint in discover(CheckpointSpec(path=path))
+    ] == expected
 
 
 @pytest.mark.parametrize(
@@ -94,9 +96,13 @@ def test_distributed_checkpoints_are_recognised(tmp_path, files, path, kind, com
     for name in files:
         (tmp_path / "m" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "m" / name).touch()
-    (found,) = discover(CheckpointSpec(path=tmp_path / "m"))
-    assert (found.label, found.path, found.distributed_format.name) == ("m@5", str(tmp_path / "m" / path), kind)
-    assert command in found.distributed_format.command
+    (checkpoint,) = discover(CheckpointSpec(path=tmp_path / "m"))
+    assert (checkpoint.label, checkpoint.path, checkpoint.distributed_format.name) == (
+        "m@5",
+        str(tmp_path / "m" / path),
+        kind,
+    )
+    assert command in checkpoint.distributed_format.command
 
 
 @pytest.mark.parametrize(
@@ -121,8 +127,10 @@ def test_folders_in_the_midst_of_training_give_one_checkpoint(tmp_path, files, p
     for file in (tmp_path / "m" / name.format(*paths) for name in files):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()
-    found = discover(CheckpointSpec(path=tmp_path / "m"))
-    assert [(own.label, own.path) for own in found] == [("m@5", str(tmp_path / "m" / paths[0]))]
+    checkpoints = discover(CheckpointSpec(path=tmp_path / "m"))
+    assert [(checkpoint.label, checkpoint.path) for checkpoint in checkpoints] == [
+        ("m@5", str(tmp_path / "m" / paths[0]))
+    ]
 
 
 def test_distributed_checkpoint_beside_loadable_weights_is_passed_over(make, tmp_path):
@@ -134,7 +142,7 @@ def test_distributed_checkpoint_beside_loadable_weights_is_passed_over(make, tmp
         "global_step_6/actor/model_world_size_2_rank_0.pt",
     ):
         (tmp_path / "m" / name).touch()
-    assert [(found.label, found.distributed_format) for found in discover(CheckpointSpec(path="m"))] == [
+    assert [(checkpoint.label, checkpoint.distributed_format) for checkpoint in discover(CheckpointSpec(path="m"))] == [
         ("m@5", None),
         ("m@6", None),
     ]
@@ -152,10 +160,13 @@ def test_distributed_checkpoint_beside_loadable_weights_is_passed_over(make, tmp
 )
 def test_checkpoints_are_picked_by_step(make, settings, expected):
     make(*(f"m/step_{step}" for step in range(300, 3001, 300)), "m/final")
-    picker, found = Picker(), discover(CheckpointSpec(path="m", **settings))
-    assert [own.step for own in picker.pick(found)] == expected
+    picker, checkpoints = Picker(), discover(CheckpointSpec(path="m", **settings))
+    assert [checkpoint.step for checkpoint in picker.pick(checkpoints)] == expected
     if "last" not in settings:
-        assert [own.step for own in picker.pick([own for own in found if own.step != expected[0]])] == expected[1:]
+        assert [
+            checkpoint.step
+            for checkpoint in picker.pick([checkpoint for checkpoint in checkpoints if checkpoint.step != expected[0]])
+        ] == expected[1:]
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 10, 100])
@@ -170,7 +181,7 @@ def test_two_sources_may_not_share_a_model_name(make):
     make("a/math/checkpoint-1", "b/math/checkpoint-2", "c/math/checkpoint-1")
 
     def check(*paths, **settings):
-        check_names([found for path in paths for found in discover(CheckpointSpec(path=path, **settings))])
+        check_names([checkpoint for path in paths for checkpoint in discover(CheckpointSpec(path=path, **settings))])
 
     with pytest.raises(InputError, match="would both be the model 'math'"):
         check("a/math", "b/math")
@@ -258,4 +269,6 @@ def test_single_files_are_named_by_model_precision_and_step(tmp_path, files, exp
     for name in files:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    assert [(own.model, own.name, own.step) for own in discover(CheckpointSpec(path=tmp_path))] == expected
+    assert [
+        (checkpoint.model, checkpoint.name, checkpoint.step) for checkpoint in discover(CheckpointSpec(path=tmp_path))
+    ] == expected

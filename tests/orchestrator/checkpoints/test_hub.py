@@ -1,4 +1,4 @@
-"""Datasets and models that come from the hub."""
+"""Datasets and models come from the hub, or from its cache."""
 
 import hashlib
 

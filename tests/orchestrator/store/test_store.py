@@ -1,4 +1,4 @@
-"""The database and the parquet files."""
+"""The database and the parquet files keep what they are given."""
 
 import sqlite3
 import subprocess

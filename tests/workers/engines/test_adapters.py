@@ -1,4 +1,4 @@
-"""LoRA adapters, on both engines."""
+"""LoRA adapters score as their merged models do, on both engines."""
 
 import json
 
@@ -13,9 +13,11 @@ from support.direct import ask, load
 def assert_equals_merged(user, step, merged):
     cold = load(merged, 512, enable_prefix_caching=False)
     samples = user.query("samples", "-c", f"lora@{step}", "-t", "choose")
-    requests = [Request(own["kind"], own["prompt"], own["continuation"]) for row in samples for own in row["requests"]]
-    found = [response for row in samples for response in row["responses"]]
-    assert found and found == pytest.approx([own.logprob for own in ask(*cold, requests)], abs=1e-3)
+    requests = [
+        Request(sent["kind"], sent["prompt"], sent["continuation"]) for row in samples for sent in row["requests"]
+    ]
+    stored = [response for row in samples for response in row["responses"]]
+    assert stored and stored == pytest.approx([answer.logprob for answer in ask(*cold, requests)], abs=1e-3)
 
 
 @pytest.mark.slow

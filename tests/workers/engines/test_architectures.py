@@ -1,4 +1,4 @@
-"""The hf engine on models other than the usual kind."""
+"""The hf engine runs models other than the usual kind."""
 
 import json
 
@@ -10,7 +10,7 @@ from evalsweep.workers.encoding import Encoder
 from support import tiny
 from support.direct import ask, load
 
-OWN_CODE = """
+CUSTOM_CODE = """
 import pathlib
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -81,10 +81,10 @@ def test_plain_path_reads_a_long_prompt_in_chunks_with_the_same_result(tmp_path,
     engine, sink = load(folder, 256, max_num_batched_tokens=16)
     widths = []
     engine._loaded.get_input_embeddings().register_forward_pre_hook(lambda _, ids: widths.append(ids[0].shape[1]))
-    found, expected = ask(engine, sink, requests), ask(*load(folder, 256), requests)
+    chunked, expected = ask(engine, sink, requests), ask(*load(folder, 256), requests)
     assert max(widths) == 16 and list(engine.fallbacks) == ["prefix_sharing"]
-    assert [response.logprob for response in found] == pytest.approx([e.logprob for e in expected], abs=1e-3)
-    assert found[2].text == expected[2].text
+    assert [response.logprob for response in chunked] == pytest.approx([e.logprob for e in expected], abs=1e-3)
+    assert chunked[2].text == expected[2].text
 
 
 def test_checkpoints_own_sampling_defaults_do_not_apply(model, tmp_path):
@@ -113,7 +113,7 @@ def test_hf_overrides_take_effect_or_are_refused(model):
     requests = [Request("loglikelihood", "What is 1 + 2?\nAnswer:", " yes")]
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
     overrides = ({}, {"rope_theta": 10.0}, {"rope_scaling": yarn})
-    assert len({ask(*load(model, hf_overrides=own), requests)[0].logprob for own in overrides}) == 3
+    assert len({ask(*load(model, hf_overrides=override), requests)[0].logprob for override in overrides}) == 3
     with pytest.raises(InputError, match="no setting rope_thetta"):
         load(model, hf_overrides={"rope_thetta": 10.0})
 
@@ -138,7 +138,7 @@ def test_weights_overwritten_after_loading_do_not_reach_the_model(model, tmp_pat
 @pytest.mark.slow
 def test_custom_architecture_runs_only_when_trusted(user, model):
     folder, marker = tiny.copy(model, user.folder / "custom"), user.folder / "code-ran"
-    (folder / "own.py").write_text(OWN_CODE.format(marker=str(marker)))
+    (folder / "own.py").write_text(CUSTOM_CODE.format(marker=str(marker)))
     config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "architectures": ["OwnModel"]}
     config["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     (folder / "config.json").write_text(json.dumps(config))

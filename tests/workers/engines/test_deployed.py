@@ -1,4 +1,4 @@
-"""Real llama.cpp, sharktank and `vllm serve`, against the `hf` engine at float32."""
+"""Real llama.cpp, sharktank and `vllm serve` agree with the `hf` engine at float32."""
 
 import contextlib
 import json
@@ -87,22 +87,30 @@ class Process:
 def check_agreement(user, checkpoints):
     """Returns the sweep's outcome. Each entry is compared with the first."""
     outcome = user.run(user.write_sweep(checkpoints=checkpoints, tasks=TASKS, engine_args=FLOAT32))
-    first, *others = (user.query("samples", "--model", own["model"]) for own in checkpoints)
+    first, *others = (user.query("samples", "--model", entry["model"]) for entry in checkpoints)
     assert len(first) == 7
-    for ours, theirs in (pair for other in others for pair in zip(other, first, strict=True)):
-        assert ours["requests"] == theirs["requests"] and ours["task_hash"] == theirs["task_hash"], ours["model"]
-        for request, response, wanted in zip(ours["requests"], ours["responses"], theirs["responses"], strict=True):
-            assert response == pytest.approx(wanted, abs=0.01 * request["tokens"]), ours["model"]
+    for sample, reference in (pair for other in others for pair in zip(other, first, strict=True)):
+        assert sample["requests"] == reference["requests"] and sample["task_hash"] == reference["task_hash"], sample[
+            "model"
+        ]
+        for request, response, wanted in zip(
+            sample["requests"], sample["responses"], reference["responses"], strict=True
+        ):
+            assert response == pytest.approx(wanted, abs=0.01 * request["tokens"]), sample["model"]
     return outcome
 
 
-def check_responses(found, expected):
-    assert not [own for own in (*found, *expected) if isinstance(own, Failure)]
-    for ours, theirs in zip(found, expected, strict=True):
-        assert (ours.text, ours.finish_reason, ours.tokens) == (theirs.text, theirs.finish_reason, theirs.tokens)
-        assert (ours.logprob, ours.is_greedy) == (
-            pytest.approx(theirs.logprob, abs=0.002 * ours.tokens),
-            theirs.is_greedy,
+def check_responses(responses, expected):
+    assert not [outcome for outcome in (*responses, *expected) if isinstance(outcome, Failure)]
+    for response, wanted in zip(responses, expected, strict=True):
+        assert (response.text, response.finish_reason, response.tokens) == (
+            wanted.text,
+            wanted.finish_reason,
+            wanted.tokens,
+        )
+        assert (response.logprob, response.is_greedy) == (
+            pytest.approx(wanted.logprob, abs=0.002 * response.tokens),
+            wanted.is_greedy,
         )
 
 
@@ -138,12 +146,12 @@ def test_vllm_serve_agrees_with_hf(smollm, shared_data, tmp_path):
         served = {"model": "served", "path": smollm, "engine_args": {"url": server.url}}
         check_agreement(user, [{"model": "hf", "path": smollm, "engine": "hf"}, served])
         # With no tokenizer here, the server's own template is used.
-        asked = ("-c", "smol", "--engine-arg", f"url={server.url}", "--chat", "--max-tokens", 12, "--json")
+        flags = ("-c", "smol", "--engine-arg", f"url={server.url}", "--chat", "--max-tokens", 12, "--json")
         sample = user.query("samples", "--model", "hf", "-t", "gsm8k")[0]
-        found = json.loads(
-            user.call("generate", *asked, "-p", f"Question: {sample['doc']['question']}\nAnswer:").stdout
+        reply = json.loads(
+            user.call("generate", *flags, "-p", f"Question: {sample['doc']['question']}\nAnswer:").stdout
         )
-    assert found["text"] == sample["responses"][0] and found["generated_per_s"] > 0
+    assert reply["text"] == sample["responses"][0] and reply["generated_per_s"] > 0
 
 
 @pytest.mark.engines
@@ -180,7 +188,7 @@ def test_llamacpp_gives_a_greedy_answer_that_is_no_utf8(llama_cpp, model, tmp_pa
     sink, settings = Collector(), Settings("float32", 256, None, False, (), 320, {}, has_tokenizer=False)
     with contextlib.closing(engine_class("llamacpp")(gguf.parent, settings, sink)) as engine:
         check_responses(ask(engine, sink, requests), expected)
-    assert any("\ufffd" in own.text for own in expected)
+    assert any("\ufffd" in response.text for response in expected)
 
 
 @pytest.mark.engines

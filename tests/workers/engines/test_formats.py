@@ -1,4 +1,4 @@
-"""Configs, tokenizers and layouts that real models have, and that a plain Llama does not."""
+"""The configs, tokenizers and layouts that real models have, and a plain Llama lacks, are read rightly."""
 
 import json
 import sqlite3
@@ -90,7 +90,7 @@ def test_kind_of_model_that_transformers_lacks_names_the_remedy(user, model):
 
 
 def write_tekken(folder):
-    """The start of the vocabulary that mistral-common ships, which vLLM brings."""
+    """Writes the start of the vocabulary that mistral-common ships, which vLLM brings."""
     tekken = json.loads((resources.files("mistral_common") / "data" / "tekken_240911.json").read_text())
     tekken["vocab"] = tekken["vocab"][:290]
     tekken["config"] |= {"default_vocab_size": 320, "default_num_special_tokens": 30, "num_vocab_tokens": 290}
@@ -145,8 +145,8 @@ def test_folder_in_mistrals_own_format_scores_as_the_same_weights_do_in_transfor
     assert encoder.encode(["A"]) == {"A": [1, 30 + ord("A")]}
     samples = user.query("samples")
     requests = [Request(r["kind"], r["prompt"], r["continuation"]) for sample in samples for r in sample["requests"]]
-    found = [response for sample in samples for response in sample["responses"]]
-    assert found and found == pytest.approx(transformers_logprobs(model, encoder, requests), abs=1e-3)
+    stored = [response for sample in samples for response in sample["responses"]]
+    assert stored and stored == pytest.approx(transformers_logprobs(model, encoder, requests), abs=1e-3)
 
 
 @pytest.mark.runner

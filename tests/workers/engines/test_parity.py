@@ -1,6 +1,7 @@
-"""Our prompts, responses and scores against lm-eval's own, on the same backend, at float32."""
+"""Our prompts, responses and scores equal lm-eval's, on the same backend, at float32."""
 
 import json
+import operator
 import os
 import subprocess
 import sys
@@ -36,8 +37,8 @@ FEATURES = {
 
 class Comparison:
     def __init__(self, folder, cases, engine, model, mirror, window, **tasks):
-        job = {"backend": engine, "model": model, "mirror": mirror, "window": window, "cases": list(cases.values())}
-        (folder / "cases.json").write_text(json.dumps(job | tasks, default=str))
+        setup = {"backend": engine, "model": model, "mirror": mirror, "window": window, "cases": list(cases.values())}
+        (folder / "cases.json").write_text(json.dumps(setup | tasks, default=str))
         command = [sys.executable, SUPPORT / "reference.py", "cases.json", "reference.json"]
         done = subprocess.run(command, cwd=folder, env=os.environ | CPU_VLLM, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]
@@ -65,13 +66,15 @@ class Comparison:
             assert keys and sorted(f"{row['metric']},{row['filter']}" for row in rows) == sorted(keys)
             for row in rows:
                 check_score(row, expected)
-            ours = {
-                (own["doc_id"], own["filter"]): own for own in self.samples if own["task_hash"] == rows[0]["task_hash"]
+            by_doc = {
+                (sample["doc_id"], sample["filter"]): sample
+                for sample in self.samples
+                if sample["task_hash"] == rows[0]["task_hash"]
             }
-            theirs = reference["samples"].get(task, [])
-            assert len(ours) == len(theirs)
-            for sample in theirs:
-                check_sample(ours[sample["doc_id"], sample["filter"]], sample)
+            references = reference["samples"].get(task, [])
+            assert len(by_doc) == len(references)
+            for wanted in references:
+                check_sample(by_doc[wanted["doc_id"], wanted["filter"]], wanted)
 
 
 def check_score(row, expected):
@@ -81,10 +84,10 @@ def check_score(row, expected):
     assert row["stderr"] == (None if stderr == "N/A" else pytest.approx(stderr, rel=tolerance))
 
 
-def check_sample(ours, theirs):
-    assert ours["target"] == theirs["target"]
-    asked = zip(ours["requests"], ours["responses"], theirs["arguments"], theirs["resps"], strict=True)
-    for request, response, arguments, (expected,) in asked:
+def check_sample(sample, reference):
+    assert sample["target"] == reference["target"]
+    rows = zip(sample["requests"], sample["responses"], reference["arguments"], reference["resps"], strict=True)
+    for request, response, arguments, (expected,) in rows:
         assert request["prompt"] == arguments[0]
         if request["kind"] == "loglikelihood":
             assert request["continuation"] == arguments[1]
@@ -104,7 +107,9 @@ def benchmarks(tmp_path_factory, engine, shared_data, smollm):
 
 @pytest.fixture(scope="module")
 def features(tmp_path_factory, engine, model, mirror):
-    return Comparison(tmp_path_factory.mktemp("own"), FEATURES, engine, model, mirror, 128, include_path=DEFINITIONS)
+    return Comparison(
+        tmp_path_factory.mktemp("features"), FEATURES, engine, model, mirror, 128, include_path=DEFINITIONS
+    )
 
 
 @pytest.mark.parametrize("case", BENCHMARKS)
@@ -146,11 +151,7 @@ def test_two_workers_agree_with_one(features):
     again = features.user.run(features.sweep, "--workers", 2, "--store", "second", "--engine-arg", "max_num_seqs=1")
     assert again["engines"]["starts"] == 2
     assert values(again["scores"], "variant") == pytest.approx(values(features.outcome["scores"], "variant"), rel=1e-4)
-    for first, second in zip(
-        *(
-            sorted(rows, key=lambda row: (row["variant"], row["doc_id"], row["filter"]))
-            for rows in (features.samples, features.user.query("samples", "--store", "second"))
-        ),
-        strict=True,
-    ):
+    place = operator.itemgetter("variant", "doc_id", "filter")
+    samples = features.user.query("samples", "--store", "second")
+    for first, second in zip(sorted(features.samples, key=place), sorted(samples, key=place), strict=True):
         assert second["responses"] == pytest.approx(first["responses"], abs=1e-3)

@@ -1,4 +1,4 @@
-"""The `server` engine against stand-ins: KoboldCpp, a hosted API, and faults. Real servers are in test_deployed.py."""
+"""The `server` engine meets stand-ins for KoboldCpp, a hosted API and faults. test_deployed.py has real ones."""
 
 import contextlib
 import email.utils
@@ -32,15 +32,20 @@ def serve():
         yield lambda kind, **settings: servers.enter_context(contextlib.closing(kind(**settings)))
 
 
+def echoing(logprobs, top):
+    choice = {"logprobs": {"token_logprobs": logprobs, "top_logprobs": [top] * len(logprobs)}}
+    return 200, {"choices": [choice], "usage": {"prompt_tokens": 4}}
+
+
 def at(*servers):
-    return "--engine", "server", "--engine-arg", f"url={','.join(own.url for own in servers)}"
+    return "--engine", "server", "--engine-arg", f"url={','.join(server.url for server in servers)}"
 
 
 def test_kobold_stand_in_replies_as_the_recordings_do(serve, shared_data):
-    def is_within(ours, theirs):
-        if isinstance(ours, dict):
-            return all(name in theirs and is_within(own, theirs[name]) for name, own in ours.items())
-        return is_within(ours[0], theirs[0]) if isinstance(ours, list) else type(ours) is type(theirs)
+    def is_within(part, whole):
+        if isinstance(part, dict):
+            return all(name in whole and is_within(value, whole[name]) for name, value in part.items())
+        return is_within(part[0], whole[0]) if isinstance(part, list) else type(part) is type(whole)
 
     server = serve(Kobold)
     for name in (
@@ -71,13 +76,13 @@ def test_kobold_is_asked_one_text_at_a_time_with_one_bos_and_a_real_seed(serve):
     server = serve(Kobold, delay=0.01)
     engine, sink = connect(server.url, max_num_seqs=8)
     requests = [asking("a b", stop=("and",)), asking("a b c", 2), asking("<s>a b"), asking("a", temperature=1.0)]
-    found = [(own.text, own.finish_reason) for own in ask(engine, sink, requests)]
-    assert found[:3] == [
+    answers = [(response.text, response.finish_reason) for response in ask(engine, sink, requests)]
+    assert answers[:3] == [
         (" 3 tokens\u2028read", "stop"),
         (" 4 tokens", "length"),
         (" 3 tokens\u2028read and no more", "stop"),
     ]
-    assert server.most_busy == 1 and all(0 < own["seed"] < 10**6 for own in server.asked)
+    assert server.most_busy == 1 and all(0 < body["seed"] < 10**6 for body in server.asked)
     assert "--noshift" in sink.notices[0]
 
 
@@ -107,29 +112,8 @@ def test_kobold_sweep_refuses_choices_by_name_and_marks_its_result(serve, user):
     [
         ((200, None), "lacks what was asked for"),
         ((200, {"choices": [{"logprobs": None}], "usage": {"prompt_tokens": 4}}), "lacks what was asked for"),
-        (
-            (
-                200,
-                {
-                    "choices": [{"logprobs": {"token_logprobs": [-1], "top_logprobs": [{}]}}],
-                    "usage": {"prompt_tokens": 4},
-                },
-            ),
-            "no log-probabilities",
-        ),
-        *(
-            (
-                (
-                    200,
-                    {
-                        "choices": [{"logprobs": {"token_logprobs": [own] * 4, "top_logprobs": [{"a": -1}] * 4}}],
-                        "usage": {"prompt_tokens": 4},
-                    },
-                ),
-                "no usable",
-            )
-            for own in (None, -9999.0, float("nan"))
-        ),
+        (echoing([-1], {}), "no log-probabilities"),
+        *((echoing([value] * 4, {"a": -1}), "no usable") for value in (None, -9999.0, float("nan"))),
         ((400, {"error": {"message": "too long"}}), "HTTP 400: too long"),
     ],
 )
@@ -156,8 +140,8 @@ def test_retry_after_is_honoured_and_concurrency_is_bounded(serve, as_date):
     server.faults = [
         (429, {}, ("retry-after", email.utils.formatdate(time.time() + 2, usegmt=True) if as_date else "1"))
     ]
-    assert all(own.text for own in ask(engine, sink, [asking("w " * count) for count in range(1, 13)]))
-    times = [own["time"] - server.asked[0]["time"] for own in server.asked]
+    assert all(response.text for response in ask(engine, sink, [asking("w " * count) for count in range(1, 13)]))
+    times = [body["time"] - server.asked[0]["time"] for body in server.asked]
     assert len(times) == 13 and times[4] > 0.95 and server.most_busy == 3
 
 
@@ -212,10 +196,10 @@ def test_another_models_tokenizer_is_refused(serve, model):
 
 def test_hidden_template_is_keyed_and_its_reasoning_is_found(serve):
     plain, reasoning = (
-        probe(Client(Address(serve(Api, chat_only=True, thinks=own).url)), None) for own in (False, True)
+        probe(Client(Address(serve(Api, chat_only=True, thinks=thinks).url)), None) for thinks in (False, True)
     )
     assert plain.reported != reasoning.reported
-    assert ["</think>" in own.template for own in (plain, reasoning)] == [False, True]
+    assert ["</think>" in served.template for served in (plain, reasoning)] == [False, True]
 
 
 def test_server_that_stays_away_ends_the_engine(serve):
@@ -242,7 +226,7 @@ def test_hosted_api_takes_chats_and_its_key_is_stored_nowhere(serve, user):
     user.env["OPENAI_API_KEY"] = "hunter2"
     assert "Add --chat" in user.refused(*arguments)
     assert user.run(*arguments, "--chat", "--fewshot", 1)["requests"]["computed"] == 2
-    assert [own["role"] for own in server.asked[-1]["messages"]] == ["user", "assistant", "user"]
+    assert [message["role"] for message in server.asked[-1]["messages"]] == ["user", "assistant", "user"]
     assert server.asked[-1]["model"] == "large"
     assert not any(b"hunter" in file.read_bytes() for file in user.store.rglob("*") if file.is_file())
 
@@ -280,7 +264,9 @@ def test_kobold_that_adds_no_bos_is_not_taken_to_have_cut_the_prompt(serve):
 
 @pytest.mark.slow
 def test_servers_share_work_but_not_with_another_precision_of_the_same_weights(serve, user, model, finished):
-    first, second, fp8 = (serve(Api, tokenizes=False, delay=0.3 * (not own), precision=own) for own in (0, 0, 0.05))
+    first, second, fp8 = (
+        serve(Api, tokenizes=False, delay=0.3 * (not shift), precision=shift) for shift in (0, 0, 0.05)
+    )
     folder = finished[0][1] / "checkpoint-20"
     arguments = ("-c", folder, "-t", "choose", "--engine-arg", "patience=2", "--engine-arg", "max_num_seqs=4")
     run = user.launch(*arguments, *at(first, second))
@@ -321,4 +307,4 @@ def test_one_server_cannot_stand_for_two_checkpoints(serve, user, model):
 def test_bad_server_is_explained(serve, user, arguments, expected):
     (closed := Api()).close()
     places = {"url": serve(Api, models=("a", "b")).url, "closed": closed.url}
-    assert expected in user.refused("-t", "write", *(own.format(**places) for own in arguments))
+    assert expected in user.refused("-t", "write", *(word.format(**places) for word in arguments))

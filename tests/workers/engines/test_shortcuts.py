@@ -16,7 +16,7 @@ BLOCK = 32
 
 
 def choices(context, seed):
-    """After `context` tokens, BOS included: choices of one token, and long and short ones that start alike."""
+    """Returns choices after `context` tokens, BOS included: of one token, and long and short ones that start alike."""
     start = text(40, seed + 1000)
     endings = ["#", "%", "#%", "#%&", "#%*", start + "#", start + "%"]
     return [Request("loglikelihood", text(context - 1, seed), ending) for ending in endings]
@@ -35,7 +35,7 @@ def plain(folder):
 
 
 @pytest.mark.parametrize("context", [1, 2, BLOCK - 2, BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK - 1, 2 * BLOCK, 300])
-def test_context_at_a_cache_blocks_edge_and_choices_that_start_alike(fast, model, context):
+def test_choices_that_start_alike_score_rightly_at_a_cache_blocks_edge(fast, model, context):
     requests = choices(context, seed=context)
     expected = ask(*plain(model), requests)
     same(ask(*fast, requests), expected)
@@ -81,15 +81,15 @@ def test_plain_path_bounds_its_logits_whatever_follows_the_head(tmp_path, monkey
     sizes = []
     engine._batches._model.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(logits.numel()))
     documents = [text(length, seed=length) for length in (60, 3, 41)]
-    found = ask(engine, sink, [Request("loglikelihood_rolling", document) for document in documents])
+    responses = ask(engine, sink, [Request("loglikelihood_rolling", document) for document in documents])
     assert max(sizes) == 320 * 7
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    for document, response in zip(documents, found, strict=True):
+    for document, response in zip(documents, responses, strict=True):
         tokens = torch.tensor([tokenizer.encode(document)])
         assert response.logprob == pytest.approx(-model(tokens, labels=tokens).loss.item() * len(document), abs=1e-3)
 
 
-def test_a_b_a_equals_cold_loads(fast, model, tmp_path):
+def test_swap_there_and_back_equals_cold_loads(fast, model, tmp_path):
     other = tiny.build_model(tmp_path / "other", seed=1)
     requests = [*choices(100, seed=9), Request("generate_until", text(70, 9), sampling=Sampling(10))]
     first = ask(*fast, requests)
@@ -109,8 +109,8 @@ def test_swap_reaches_an_output_head_that_is_tied_to_the_embedding(user, engine)
     assert outcome["engines"] == {"starts": 1, "swaps": 1}
     cold = plain(user.folder / "run" / "step_1")
     for sample in user.query("samples", "-c", "run@1"):
-        requests = [Request(own["kind"], own["prompt"], own["continuation"]) for own in sample["requests"]]
-        assert sample["responses"] == pytest.approx([own.logprob for own in ask(*cold, requests)], abs=1e-3)
+        requests = [Request(sent["kind"], sent["prompt"], sent["continuation"]) for sent in sample["requests"]]
+        assert sample["responses"] == pytest.approx([answer.logprob for answer in ask(*cold, requests)], abs=1e-3)
 
 
 def test_checkpoint_with_a_missing_tensor_is_not_half_loaded(fast, model, tmp_path):

@@ -1,4 +1,4 @@
-"""The arguments that we build for a GPU, put to vLLM 0.35's own config classes. No weights are loaded."""
+"""vLLM 0.35's own config classes take the arguments that we build for a GPU. No weights are loaded."""
 
 import dataclasses
 
@@ -119,5 +119,5 @@ def test_each_shortage_changes_the_arguments_in_the_direction_that_helps(build):
 def test_arguments_that_we_leave_out_of_the_key_are_vllms():
     from vllm import EngineArgs
 
-    known = {field.name for field in dataclasses.fields(EngineArgs)}
-    assert vllm_arguments.DEFAULTS.keys() | vllm_arguments.NEUTRAL <= known
+    accepted = {field.name for field in dataclasses.fields(EngineArgs)}
+    assert vllm_arguments.DEFAULTS.keys() | vllm_arguments.NEUTRAL <= accepted

@@ -1,4 +1,4 @@
-"""What the engine relies on in vLLM. These run on the CPU build of 0.32, and on the GPU model runner of 0.35."""
+"""vLLM does what the engine relies on, in the CPU build of 0.32 and on the GPU model runner of 0.35."""
 
 import contextlib
 import shutil
@@ -81,8 +81,8 @@ def test_yarn_override_keeps_the_models_theta_and_stretches_its_window(tmp_path,
     folder = tiny.build_model(tmp_path, family=family, head_dim=64, max_position_embeddings=64, rope_parameters=rope)
     stretched = AutoModelForCausalLM.from_pretrained(folder, rope_parameters=rope | YARN, max_position_embeddings=256)
     with running(folder, hf_overrides={"rope_scaling": YARN}) as (engine, sink):
-        found = [response.logprob for response in ask(engine, sink, CHOICES)]
-    assert found == pytest.approx(transformers_logprobs(stretched, engine.encoder, CHOICES), abs=1e-3)
+        logprobs = [response.logprob for response in ask(engine, sink, CHOICES)]
+    assert logprobs == pytest.approx(transformers_logprobs(stretched, engine.encoder, CHOICES), abs=1e-3)
 
 
 def test_experts_are_swapped_and_a_reload_that_leaves_them_wrong_is_refused(tmp_path, monkeypatch):
@@ -114,9 +114,9 @@ def test_second_start_has_the_first_ones_key_in_the_compile_cache(model, tmp_pat
 
     keys = []
     for checkpoint in (model, tiny.copy(model, tmp_path / "later", change=1)):
-        found = {path.name: files.File(str(path)) for path in checkpoint.iterdir()}
-        folder = links_folder(tmp_path, {name: files.digest_file(file) for name, file in found.items()})
-        files.link(found, folder)
+        by_name = {path.name: files.File(str(path)) for path in checkpoint.iterdir()}
+        folder = links_folder(tmp_path, {name: files.digest_file(file) for name, file in by_name.items()})
+        files.link(by_name, folder)
         with running(folder, 64) as (engine, _):
             keys.append(aot_compile_hash_factors(engine._engine.vllm_config))
     assert keys[0] == keys[1]

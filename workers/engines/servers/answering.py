@@ -21,18 +21,19 @@ class Answered(NamedTuple):
 
 
 class Answerer:
-    """For any number of threads. Of the sink it calls only `grow`."""
+    """Answers requests on any number of threads. Of the sink it calls only `grow`."""
 
     def __init__(self, server: OpenAI, encoder: Encoder, settings: Settings, sink: Sink) -> None:
         self._server = server
-        self._counts = settings.has_tokenizer or server.served.tokenizes
+        self._can_count = settings.has_tokenizer or server.served.tokenizes
         self._timing = settings.timing
         self._sink = sink
         self._end = "" if settings.timing else encoder.tokenizer.eos_token or ""
-        tokenizer, self._replies = encoder.tokenizer, server.client.replies
-        adds_bos = self._counts and encoder.encode(["a"])["a"][0] == tokenizer.bos_token_id
-        self._doubled: str = tokenizer.bos_token if adds_bos and server.served.kind != KOBOLD else ""
-        """What a server would add a second time to a text that begins with it."""
+        self._replies = server.client.replies
+        tokenizer = encoder.tokenizer
+        adds_bos = self._can_count and encoder.encode(["a"])["a"][0] == tokenizer.bos_token_id
+        self._doubled_bos: str = tokenizer.bos_token if adds_bos and server.served.kind != KOBOLD else ""
+        """A server would add this a second time to a text that begins with it."""
 
     def has_advanced(self) -> bool:
         before, self._replies = self._replies, self._server.client.replies
@@ -47,22 +48,24 @@ class Answerer:
             return Answered(Failure(key, str(rejection)))
         except MALFORMED as error:
             return Answered(Failure(key, f"the server's reply lacks what was asked for ({explain(error)})"))
-        total, tokens = sum(sum(own.logprobs) for own in parts), sum(span.scored for span in spans)
-        response = Response(key, logprob=float(total), is_greedy=all(own.is_greedy for own in parts), tokens=tokens)
-        return Answered(response, sum(own.computed for own in parts), sum(len(span.tokens) - 1 for span in spans))
+        total = sum(sum(part.logprobs) for part in parts)
+        tokens = sum(span.scored for span in spans)
+        response = Response(key, logprob=float(total), is_greedy=all(part.is_greedy for part in parts), tokens=tokens)
+        return Answered(response, sum(part.computed for part in parts), sum(len(span.tokens) - 1 for span in spans))
 
     def _generate(self, key: str, request: Request, sampling: Sampling, tokens: list[int], slot: int) -> Answered:
-        is_chat = (chat := messages_of(request.prompt)) is not None
-        as_ids = self._counts and self._server.served.takes_ids and not is_chat
-        prompt = tokens if as_ids else request.prompt.removeprefix(self._doubled)
+        chat = messages_of(request.prompt)
+        as_ids = self._can_count and self._server.served.takes_ids and chat is None
+        prompt = tokens if as_ids else request.prompt.removeprefix(self._doubled_bos)
         ask = Ask(prompt, sampling, int(key[:7], 16), slot, self._timing)
         text, end = self._server.client.retried(lambda: self._read(ask))
         # Another tokenizer may count somewhat less, but hardly fewer tokens than there are words.
-        words = sum(len(own["content"].split()) for own in chat["messages"]) if chat else len(request.prompt.split())
-        is_counted = self._counts and (not chat or self._server.served.kind == VLLM)
-        guess = (0.9 * len(tokens) if is_counted else 0.95 * words) - 8
+        contents = [message["content"] for message in chat["messages"]] if chat else [request.prompt]
+        words = sum(len(content.split()) for content in contents)
+        is_counted = self._can_count and (not chat or self._server.served.kind == VLLM)
+        fewest = (0.9 * len(tokens) if is_counted else 0.95 * words) - 8
         read = len(tokens) if end.prompt_tokens is None else end.prompt_tokens
-        if read < (len(tokens) if as_ids else guess):
+        if read < (len(tokens) if as_ids else fewest):
             raise Rejected(f"the server cut the prompt to {read:,} tokens")
         reason = "length" if end.is_capped and not text.is_ended else "stop"
         # A rate is timed from the first piece of text, which comes after any hidden reasoning.

@@ -35,8 +35,8 @@ class Away(ConnectionError):
     """The server has answered nothing for too long."""
 
 
-class _Passing(Exception):
-    """What waiting may mend. Without a status, the connection failed."""
+class _Transient(Exception):
+    """Waiting may mend this fault. Without a status, the connection failed."""
 
     def __init__(self, reason: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(reason)
@@ -44,11 +44,11 @@ class _Passing(Exception):
 
 
 def broken_off() -> Exception:
-    return _Passing("its reply broke off")
+    return _Transient("its reply broke off")
 
 
 class Client:
-    """For any number of threads."""
+    """Any number of threads may share one."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Client:
         """`check` is called before each retry, and raises if there is no hope."""
         self.address = address
         self.outages = 0
-        """Grows whenever the server may have been restarted."""
+        """It grows whenever the server may have been restarted."""
         self.replies = 0
         self._key = key or os.environ.get(address.key_name, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
@@ -72,36 +72,36 @@ class Client:
         self._sessions: dict[int, httpx.Client] = {}
 
     def call(self, path: str, body: Any = None) -> Any:
-        """A path with a leading slash starts at the server's root, and any other at its OpenAI API."""
+        """Returns a reply's JSON. A path with a leading slash starts at the server's root, any other at its API."""
         return self.retried(lambda: next(self.events(path, body), None))
 
     def ask(self, path: str, body: Any = None) -> Any:
-        """As `call`, for what the server may not have. Returns an empty mapping then."""
+        """Calls a path that the server may not have, and then returns an empty mapping."""
 
         def attempt() -> Any:
             try:
                 return next(self.events(path, body), None)
-            except _Passing as fault:
+            except _Transient as fault:
                 if fault.status in (None, 429, 503):
                     raise
             except (Rejected, InputError):
                 pass
             return None
 
-        return found if isinstance(found := self.retried(attempt), dict) else {}
+        return reply if isinstance(reply := self.retried(attempt), dict) else {}
 
     def knock(self) -> None:
         """Raises at once if nothing listens, which at the start is likelier a wrong address than a restart."""
         try:
             list(self.events("models", None))
-        except _Passing as fault:
+        except _Transient as fault:
             if fault.status in (None, 408):
                 raise self._away(fault) from None
         except (Rejected, InputError):
             pass
 
     def events(self, path: str, body: Any) -> Iterator[Any]:
-        """The reply's JSON, or that of each event of a stream. Use it within `retried`."""
+        """Yields the reply's JSON, or that of each event of a stream. Use it within `retried`."""
         url = f"{self.address.url.removesuffix('/v1')}{path}" if path[0] == "/" else f"{self.address.url}/{path}"
         # httpx's own encoding fails on half of a surrogate pair.
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
@@ -112,9 +112,9 @@ class Client:
                 is_stream = reply.headers.get("content-type", "").startswith("text/event-stream")
                 yield from map(self._parse, _data(reply) if is_stream else [reply.read()])
         except (httpx.ReadTimeout, httpx.WriteTimeout):
-            raise _Passing(f"no reply within the timeout of {self.address.timeout:g} s", 408) from None
+            raise _Transient(f"no reply within the timeout of {self.address.timeout:g} s", 408) from None
         except httpx.RequestError as error:
-            raise _Passing(self._safe(str(error)) or type(error).__name__) from None
+            raise _Transient(self._redacted(str(error)) or type(error).__name__) from None
 
     def retried(self, attempt: Callable[[], T]) -> T:
         faults, deadline = 0, None
@@ -123,7 +123,7 @@ class Client:
                 break
             try:
                 return attempt()
-            except _Passing as fault:
+            except _Transient as fault:
                 self._check()
                 now = time.monotonic()
                 self.outages += fault.status in (None, 502, 503, 504)
@@ -146,7 +146,7 @@ class Client:
         return Away(f"the server at {self.address} does not answer ({fault})")
 
     def _session(self) -> httpx.Client:
-        """A forked process must not use its parent's connections."""
+        """Returns this process's connections, since a forked one must not use its parent's."""
         if os.getpid() not in self._sessions:
             headers = {"content-type": "application/json"}
             headers |= {"authorization": f"Bearer {self._key}"} if self._key else {}
@@ -159,27 +159,27 @@ class Client:
     def _parse(self, content: bytes) -> Any:
         self.replies += 1
         try:
-            found = json.loads(content.decode(errors="replace"))
+            reply = json.loads(content.decode(errors="replace"))
         except ValueError:
-            raise Rejected(f"the server's reply is not JSON: {self._safe(repr(content[:400]))[:80]}") from None
-        if isinstance(found, dict) and (error := found.get("error")):
+            raise Rejected(f"the server's reply is not JSON: {self._redacted(repr(content[:400]))[:80]}") from None
+        if isinstance(reply, dict) and (error := reply.get("error")):
             status = error.get("code") if isinstance(error, dict) else None
             raise self._fault(status if type(status) is int else 500, content, None)
-        return found
+        return reply
 
     def _fault(self, status: int, content: bytes, retry_after: str | None) -> Exception:
-        said = f"HTTP {status}: {self._safe(_message(content))[:200]}".rstrip(":. ")
+        reason = f"HTTP {status}: {self._redacted(_message(content))[:200]}".rstrip(":. ")
         if status in (401, 403):
             remedy = f"{'Correct' if self._key else 'Put'} the API key in {self.address.key_name}."
-            return InputError(f"the server at {self.address} refuses access ({said}).", remedy)
-        if "Failed to parse input at pos" in said:
+            return InputError(f"the server at {self.address} refuses access ({reason}).", remedy)
+        if "Failed to parse input at pos" in reason:
             return NotText("llama.cpp wrote bytes that are no text, and gives no answer then")
         if status in (408, 429) or (status >= 500 and status != 501):
-            return _Passing(said, status, _seconds(retry_after))
-        return Rejected(said)
+            return _Transient(reason, status, _seconds(retry_after))
+        return Rejected(reason)
 
-    def _safe(self, text: str) -> str:
-        """Some servers quote the key that they were sent."""
+    def _redacted(self, text: str) -> str:
+        """Returns the text on one line and without the API key, which some servers quote."""
         return " ".join((text.replace(self._key, "(secret)") if self._key else text).split())
 
 
@@ -190,25 +190,25 @@ def is_here(address: Address) -> bool:
 
 
 def _data(reply: httpx.Response) -> Iterator[bytes]:
-    """`iter_lines` would also split at the Unicode line separators in a model's text."""
+    """Yields each event's data. `iter_lines` would also split at the Unicode line separators in a model's text."""
     rest = b""
     for chunk in reply.iter_bytes():
         *lines, rest = (rest + chunk).split(b"\n")
-        found = (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:"))
-        yield from (own for own in found if own not in (b"", b"[DONE]"))
+        events = (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:"))
+        yield from (data for data in events if data not in (b"", b"[DONE]"))
 
 
 def _message(content: bytes) -> str:
-    found: Any = content.decode(errors="replace")
+    message: Any = content.decode(errors="replace")
     with contextlib.suppress(ValueError):
-        found = json.loads(found)
+        message = json.loads(message)
     for name in ("error", "detail", "message", "msg"):
-        found = found.get(name, found) if isinstance(found, dict) else found
-    return str(found)
+        message = message.get(name, message) if isinstance(message, dict) else message
+    return str(message)
 
 
 def _seconds(retry_after: str | None) -> float:
-    """It is a number of seconds, or a date."""
+    """Reads the header, which is a number of seconds or a date."""
     try:
         seconds = float(retry_after or 0)
     except ValueError:

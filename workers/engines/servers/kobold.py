@@ -1,4 +1,4 @@
-"""KoboldCpp: one text prompt at a time, no log-likelihoods, and a long prompt cut without a word."""
+"""KoboldCpp takes one text prompt at a time, gives no log-likelihoods, and cuts a long prompt without a word."""
 
 import re
 from collections.abc import Generator
@@ -11,8 +11,8 @@ _SEEDS = 999_999
 
 class Kobold(OpenAI):
     def tokenize(self, text: str, *, special: bool) -> list[int]:
-        """It always begins with BOS."""
-        return self._tokenize(text)[0][0 if special else 1 :]
+        tokens, _ = self._tokenize(text)
+        return tokens if special else tokens[1:]  # It always begins with BOS.
 
     def generate(self, ask: Ask) -> Generator[Piece | End, None, None]:
         assert isinstance(ask.prompt, str) and self.served.window
@@ -32,11 +32,8 @@ class Kobold(OpenAI):
         body |= dict.fromkeys(("seed", "sampler_seed"), 1 + ask.seed % _SEEDS)
         body |= {"render_special": not sampling.skip_special_tokens, "ban_eos_token": ask.timing}
         (reply,) = self.client.events("completions", body)
-        choice, read, written = (
-            reply["choices"][0],
-            reply["usage"]["prompt_tokens"],
-            reply["usage"]["completion_tokens"],
-        )
+        choice = reply["choices"][0]
+        read, written = reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]
         # It counts a BOS even for a model whose file says to add none, where newer versions do leave it out.
         if read < len(tokens) - doubt - 1:
             raise Rejected(f"KoboldCpp cut the prompt to {read:,} of its {len(tokens):,} tokens")
@@ -47,9 +44,11 @@ class Kobold(OpenAI):
         yield End(written >= sampling.max_tokens and choice["finish_reason"] == "length", read, written, seconds)
 
     def _tokenize(self, text: str) -> tuple[list[int], int]:
-        """The tokens, and by how many their number may be off. It counts 0 for a text of 50,000 or more."""
+        """Returns the tokens, and by how many their number may be off. It counts 0 for a text of 50,000 or more."""
         reply = self.client.call("/api/extra/tokencount", {"prompt": text})
         if reply["value"] or len(text) < 2:
             return list(reply["ids"]), 0
-        (first, one), (second, other) = map(self._tokenize, (text[: len(text) // 2], text[len(text) // 2 :]))
-        return first + second[1:], one + other + 2
+        (first, first_doubt), (second, second_doubt) = map(
+            self._tokenize, (text[: len(text) // 2], text[len(text) // 2 :])
+        )
+        return first + second[1:], first_doubt + second_doubt + 2

@@ -1,4 +1,4 @@
-"""llama.cpp's own API, which its OpenAI routes fall short of: they ignore `echo`."""
+"""Speaks llama.cpp's own API, since its OpenAI routes ignore `echo`."""
 
 import re
 from collections.abc import Generator
@@ -27,14 +27,14 @@ class Llama(OpenAI):
         return [int(token) for token in self.client.call("/tokenize", body)["tokens"]]
 
     def score(self, span: Span, slot: int | None = None) -> Scored:
-        """Each token in turn is forced by a bias, which leaves the log-probability that is reported untouched."""
-        found = [self._score(span.tokens[:end], span.tokens[end], slot) for end in range(-span.scored, 0)]
-        logprobs, greedy, computed = zip(*found, strict=True)
+        """Forces each token in turn by a bias, which leaves the log-probability that is reported untouched."""
+        steps = [self._score(span.tokens[:end], span.tokens[end], slot) for end in range(-span.scored, 0)]
+        logprobs, greedy, computed = zip(*steps, strict=True)
         return Scored(list(logprobs), all(greedy), sum(computed))
 
     def trace(self, text: str) -> list[float]:
         chances, _ = self._next(self.tokenize(text, special=True), self._whole_token(), _TRACED, None, cache=False)
-        return [logprob(own["logprob"]) for own in chances["top_logprobs"]]
+        return [logprob(candidate["logprob"]) for candidate in chances["top_logprobs"]]
 
     def generate(self, ask: Ask) -> Generator[Piece | End, None, None]:
         try:
@@ -47,11 +47,13 @@ class Llama(OpenAI):
                 yield from self._spell_out(ask.prompt, ask)
 
     def _spell_out(self, prompt: list[int], ask: Ask) -> tuple[Piece, End]:
-        """The greedy answer, read off the log-probabilities token by token."""
-        tokens, content, marks = list[int](), b"", self._marks(ask)
+        """Reads the greedy answer off the log-probabilities, token by token."""
+        marks = self._marks(ask)
+        tokens: list[int] = []
+        content = b""
         while len(tokens) < ask.sampling.max_tokens:
             best = self._next(prompt + tokens, self._whole_token(), 1, ask.slot)[0]["top_logprobs"][0]
-            piece = bytes(best["bytes"]) or (own if (own := self._text_of(best["id"])) in marks else "").encode()
+            piece = bytes(best["bytes"]) or (text if (text := self._text_of(best["id"])) in marks else "").encode()
             # A control token has no bytes, and only the server knows which of them end an answer.
             is_end = (
                 not piece
@@ -91,9 +93,10 @@ class Llama(OpenAI):
         for count in (1, _ALL) if is_whole else (_SOME, _ALL):
             chances, read = self._next(prompt, token if count == 1 else self._whole_token(), count, slot)
             computed += read
-            for own in (chances, *chances.get("top_logprobs", ())):
-                if own.get("id") == token:
-                    return (found := logprob(own["logprob"])), found >= chances["top_logprobs"][0]["logprob"], computed
+            for candidate in (chances, *chances.get("top_logprobs", ())):
+                if candidate.get("id") == token:
+                    value = logprob(candidate["logprob"])
+                    return value, value >= chances["top_logprobs"][0]["logprob"], computed
         raise Rejected(f"the server gave no log-probability for token {token}")
 
     def _text_of(self, token: int) -> str:
@@ -107,17 +110,15 @@ class Llama(OpenAI):
     def _next(
         self, prompt: list[int], token: int, count: int, slot: int | None, *, cache: bool = True
     ) -> tuple[dict[str, Any], int]:
-        """The log-probabilities of the forced token and of the likeliest, and how many tokens were computed."""
+        """Returns the log-probabilities of the forced token and of the likeliest, and how many tokens were computed."""
         reply = self._force(prompt, token, count, slot, cache=cache)
         return (reply.get("completion_probabilities") or [{}])[0], reply["timings"]["prompt_n"]
 
     def _force(self, prompt: list[int], token: int, count: int, slot: int | None, *, cache: bool = True) -> Any:
         body = {"prompt": prompt, "n_predict": 1, "temperature": 0, "logit_bias": [[token, _FORCE]], "n_probs": count}
         body |= {"post_sampling_probs": False, "cache_prompt": cache, "id_slot": _slot(slot), "mirostat": 0}
-        body |= {
-            "stop": [],
-            "response_fields": ["completion_probabilities", "tokens_evaluated", "timings", "stop_type"],
-        }
+        body["stop"] = []
+        body["response_fields"] = ["completion_probabilities", "tokens_evaluated", "timings", "stop_type"]
         reply = self.client.call("/completion", body)
         if reply["tokens_evaluated"] != len(prompt):
             raise Rejected(f"the server read {reply['tokens_evaluated']:,} of the prompt's {len(prompt):,} tokens")
@@ -125,5 +126,5 @@ class Llama(OpenAI):
 
 
 def _slot(slot: int | None) -> int:
-    """Left to choose, the server may give a slot away between two tokens, and compute the prompt again."""
+    """Names the slot. Left to choose, the server may give one away between two tokens, and compute the prompt again."""
     return -1 if slot is None else slot

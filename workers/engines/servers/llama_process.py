@@ -20,23 +20,23 @@ from evalsweep.workers.engines.servers.served import Address
 from evalsweep.workers.process.child import parent_death
 
 _FOREVER = 1e7
-"""The process is watched, and so is the worker."""
+"""Calls need no time-out, since the process is watched, and so is the worker."""
 _PORTS_TRIED = 3
 # It never renders a chat, and must not fail on a template that it cannot parse.
 _FLAGS = ("--host", "127.0.0.1", "--offline", "--no-webui", "--no-jinja", "--chat-template", "chatml", "-cram", "0")
 
 
 def find_binary(name: str) -> str:
-    if not (found := shutil.which(Path(name).expanduser())):
+    if not (path := shutil.which(Path(name).expanduser())):
         raise InputError(
             f"{name} is not installed here.",
             "Install llama.cpp (conda-forge and Homebrew have it), or give its path with --engine-arg binary=.",
         )
-    return found
+    return path
 
 
 class LlamaProcess:
-    """It also ends with its client, and with the thread that started it."""
+    """The process also ends with its client, and with the thread that started it."""
 
     def __init__(self, binary: str, model: Path, flags: Sequence[str]) -> None:
         for tries in range(1, _PORTS_TRIED + 1):
@@ -88,7 +88,7 @@ def _check(process: subprocess.Popen[bytes], reader: threading.Thread, tail: deq
 
 
 def _read(process: subprocess.Popen[bytes], tail: deque[str]) -> None:
-    """It logs several lines a request, of which only the last matter."""
+    """Keeps the last lines of the server's log, which grows by several for each request."""
     assert process.stdout
     while chunk := os.read(process.stdout.fileno(), 1 << 16):
         tail.extend(chunk.decode(errors="replace").splitlines())

@@ -1,4 +1,4 @@
-"""The OpenAI API, as vLLM, SGLang and hosted services speak it. The other dialects differ from this one."""
+"""Speaks the OpenAI API, as vLLM, SGLang and hosted services do. The other dialects extend this one."""
 
 import math
 from collections.abc import Generator, Mapping, Sequence
@@ -8,6 +8,8 @@ from evalsweep.tasks.requests import Sampling
 from evalsweep.workers.encoding import Span, messages_of
 from evalsweep.workers.engines.servers.client import Client, Rejected, broken_off
 from evalsweep.workers.engines.servers.served import VLLM, Served
+
+MALFORMED = (LookupError, TypeError, AttributeError, ValueError)
 
 _MOST_STOPS = 4
 # vLLM's stand-in for minus infinity. llama.cpp's is lower still.
@@ -20,11 +22,11 @@ class Ask(NamedTuple):
     seed: int = 1
     slot: int | None = None
     timing: bool = False
-    """Whether to use any cache, and to go on to the budget's end."""
+    """To measure speed, the server may use any cache, and goes on to the budget's end."""
 
     @property
     def stop(self) -> list[str]:
-        """A server would also stop within the reasoning."""
+        """Returns no stop strings for a model that reasons, since a server would also stop within the reasoning."""
         return [] if self.sampling.think_end else list(self.sampling.stop)
 
 
@@ -32,7 +34,7 @@ class Piece(NamedTuple):
     text: str
     tokens: Sequence[int] = ()
     is_fresh_start: bool = False
-    """Whether the pieces before it are void."""
+    """If this is set, the pieces before it are void."""
 
 
 class End(NamedTuple):
@@ -40,11 +42,11 @@ class End(NamedTuple):
     prompt_tokens: int | None
     tokens: int | None
     token_seconds: float | None = None
-    """For an answer that came in one piece, if the server timed it."""
+    """A server that sends an answer in one piece may say how long each token took."""
     cached_tokens: int = 0
-    """How many of the prompt's tokens the server did not have to compute."""
+    """The server did not have to compute this many of the prompt's tokens."""
     hidden_tokens: int = 0
-    """How many of the answer's tokens were reasoning that the server did not send."""
+    """This many of the answer's tokens were reasoning that the server did not send."""
 
 
 class Scored(NamedTuple):
@@ -60,7 +62,7 @@ def logprob(value: Any) -> float:
 
 
 def _detail(usage: Mapping[str, Any], total: str, part: str) -> int:
-    """A part of one of the usage's totals. A server that does not count it leaves it out, or sends null."""
+    """Returns a part of one of the usage's totals. A server that does not count it leaves it out, or sends null."""
     count = (usage.get(f"{total}_details") or {}).get(part)
     return min(max(0, count), usage.get(total) or 0) if type(count) is int else 0
 
@@ -78,47 +80,46 @@ class OpenAI:
         return [int(token) for token in self.client.call("/tokenize", body)["tokens"]]
 
     def score(self, span: Span, slot: int | None = None) -> Scored:
-        found, cached = self.echo(span.tokens)
-        if len(found) != len(span.tokens):
-            raise Rejected(f"the server gave {len(found):,} log-probabilities for {len(span.tokens):,} tokens")
-        pairs = [(logprob(own), logprob(max(top.values()))) for own, top in found[-span.scored :]]
-        return Scored([own for own, _ in pairs], all(own >= best for own, best in pairs), len(found) - cached)
+        rows, cached = self.echo(span.tokens)
+        if len(rows) != len(span.tokens):
+            raise Rejected(f"the server gave {len(rows):,} log-probabilities for {len(span.tokens):,} tokens")
+        pairs = [(logprob(value), logprob(max(top.values()))) for value, top in rows[-span.scored :]]
+        return Scored([value for value, _ in pairs], all(value >= best for value, best in pairs), len(rows) - cached)
 
     def echo(self, prompt: str | list[int]) -> tuple[list[tuple[Any, Any]], int]:
-        """Return each prompt token's log-probability with those of the likeliest, and how many tokens were cached."""
+        """Returns each prompt token's log-probability with those of the likeliest, and how many tokens were cached."""
         body = {"model": self.served.model, "prompt": prompt, "max_tokens": 1, "temperature": 0}
         reply = self.client.call("completions", body | {"echo": True, "logprobs": 1})
-        given, usage = reply["choices"][0]["logprobs"], reply["usage"]
-        found = list(zip(given["token_logprobs"], given["top_logprobs"], strict=True))
-        if not 0 <= len(found) - usage["prompt_tokens"] <= 1:
+        logprobs, usage = reply["choices"][0]["logprobs"], reply["usage"]
+        rows = list(zip(logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True))
+        if not 0 <= len(rows) - usage["prompt_tokens"] <= 1:
             raise Rejected("the server gave no log-probabilities for the prompt")
-        return found[: usage["prompt_tokens"]], _detail(usage, "prompt_tokens", "cached_tokens")
+        return rows[: usage["prompt_tokens"]], _detail(usage, "prompt_tokens", "cached_tokens")
 
     def trace(self, text: str) -> list[float]:
-        return [logprob(own) for own, _ in self.echo(text)[0][1:]]
+        return [logprob(value) for value, _ in self.echo(text)[0][1:]]
 
     def generate(self, ask: Ask) -> Generator[Piece | End, None, None]:
-        """Use it within `client.retried`."""
+        """Yields an answer's pieces, and then its end. Use it within `client.retried`."""
         chat = messages_of(ask.prompt) if isinstance(ask.prompt, str) else None
-        path, asked = ("chat/completions", chat) if chat else ("completions", {"prompt": ask.prompt})
-        reason, usage, is_reasoning, shows_reasoning = None, dict[str, Any](), False, False
-        for event in self.client.events(path, asked | self._settings(ask)):
+        path, body = ("chat/completions", chat) if chat else ("completions", {"prompt": ask.prompt})
+        reason = None
+        usage: dict[str, Any] = {}
+        is_reasoning = shows_reasoning = False
+        for event in self.client.events(path, body | self._settings(ask)):
             usage = event.get("usage") or usage
             for choice in event.get("choices") or ():
-                reason, message = (
-                    choice.get("finish_reason") or reason,
-                    choice.get("delta") or choice.get("message") or {},
-                )
+                reason = choice.get("finish_reason") or reason
+                message = choice.get("delta") or choice.get("message") or {}
                 text = choice.get("text") or message.get("content") or ""
                 thought = message.get("reasoning_content") or message.get("reasoning") or ""
                 shows_reasoning |= bool(thought)
                 if ask.sampling.think_end and (thought or (text and is_reasoning)):
                     # The server has parted the reasoning from the answer, and dropped the marks between them.
-                    start, end = (
-                        "" if is_reasoning else ask.sampling.think_start,
-                        ask.sampling.think_end if text else "",
-                    )
-                    text, is_reasoning = f"{start}{thought}{end}{text}", not text
+                    start = "" if is_reasoning else ask.sampling.think_start
+                    end = ask.sampling.think_end if text else ""
+                    is_reasoning = not text
+                    text = f"{start}{thought}{end}{text}"
                 if (tokens := choice.get("token_ids") or ()) or text or thought:
                     yield Piece(text, tokens)
         if reason is None:
@@ -134,7 +135,7 @@ class OpenAI:
         )
 
     def _settings(self, ask: Ask) -> dict[str, Any]:
-        """Neutral values are sent too, since a server fills in defaults of its own."""
+        """Returns the request's fields. Neutral values are sent too, since a server fills in defaults of its own."""
         sampling, fields = ask.sampling, self.served.fields
         is_newer = fields in ("reasoning", "untuned")
         budget = "max_completion_tokens" if is_newer else "max_tokens"
@@ -155,6 +156,3 @@ class OpenAI:
         elif not math.isclose(sampling.repetition_penalty, 1):
             body["repeat_penalty"] = sampling.repetition_penalty  # For llama.cpp behind a gateway.
         return body
-
-
-MALFORMED = (LookupError, TypeError, AttributeError, ValueError)

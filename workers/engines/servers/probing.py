@@ -23,7 +23,7 @@ _SOME_IDS = [64, 65, 66, 67]
 
 
 class _Way(NamedTuple):
-    """A way of asking for an answer. The fields are those of `Served`."""
+    """Describes a way of asking for an answer. The fields are those of `Served`."""
 
     completes: bool
     fields: Fields
@@ -48,7 +48,7 @@ def dialect(client: Client, served: Served) -> OpenAI:
 
 
 def probe(client: Client, model: str | None, label: str = "") -> Served:
-    """`model` is the served name that the user gave. Without one, the label may be it."""
+    """Returns what the server can do. `model` is the served name that the user gave. Without one, the label may be."""
     try:
         served = describe(client, model, label)
         served = _try_generating(client, served) if served.kind in (VLLM, OTHER) else served
@@ -60,8 +60,8 @@ def probe(client: Client, model: str | None, label: str = "") -> Served:
 
 
 def describe(client: Client, model: str | None, label: str = "") -> Served:
-    """What the server says of itself, without its computing anything."""
-    listed = {own["id"]: own for own in client.ask("models").get("data") or ()}
+    """Returns what the server says of itself, without its computing anything."""
+    listed = {entry["id"]: entry for entry in client.ask("models").get("data") or ()}
     # KoboldCpp has `/props` too.
     if (about := client.ask("/api/extra/version")).get("result") == KOBOLD:
         name, template = next(iter(listed), ""), client.ask("/props").get("chat_template") or None
@@ -69,9 +69,9 @@ def describe(client: Client, model: str | None, label: str = "") -> Served:
         return Served(KOBOLD, name, {"model": name}, about["version"], window, 1, template, tokenizes=True)
     name = _pick(client, list(listed), model, label)
     entry, props = listed.get(name, {}), client.ask("/props")
-    reported = {"model": name} | _some(entry, "root", "parent") | _some(entry.get("meta") or {}, "n_params", "size")
+    reported = {"model": name} | _subset(entry, "root", "parent") | _subset(entry.get("meta") or {}, "n_params", "size")
     if window := props.get("default_generation_settings", {}).get("n_ctx"):
-        template, bos, eos = (props.get(own) or None for own in ("chat_template", "bos_token", "eos_token"))
+        template, bos, eos = (props.get(field) or None for field in ("chat_template", "bos_token", "eos_token"))
         served = Served(
             LLAMA, name, reported, props.get("build_info"), window, props["total_slots"], template, bos, eos
         )
@@ -82,7 +82,7 @@ def describe(client: Client, model: str | None, label: str = "") -> Served:
 
 
 def check_same(client: Client, served: Served, tolerance: float) -> None:
-    """For a server that may have been restarted, or another that is to share its work."""
+    """Refuses a server that answers otherwise than `served`, after a restart or when it is to share the work."""
     now = probe(client, served.model)
     same = (now.kind, now.reported) == (served.kind, served.reported) and (now.window or 0) >= (served.window or 0)
     assert served.trace and now.trace
@@ -94,22 +94,22 @@ def check_same(client: Client, served: Served, tolerance: float) -> None:
 
 
 def _pick(client: Client, names: list[str], model: str | None, label: str) -> str:
-    known = f" It has {', '.join(names[:5])}{', ...' if names[5:] else ''}." if names else ""
+    offered = f" It has {', '.join(names[:5])}{', ...' if names[5:] else ''}." if names else ""
     # llama.cpp answers under any name.
     if model and names and model not in names:
         raise InputError(
-            f"the server at {client.address} has no model '{model}'.{known}", "Correct --engine-arg model."
+            f"the server at {client.address} has no model '{model}'.{offered}", "Correct --engine-arg model."
         )
     if model or label in names or not names:
         return model or label
     if names[1:]:
         raise InputError(
-            f"the server at {client.address} has several models.{known}", "Pick one with --engine-arg model=."
+            f"the server at {client.address} has several models.{offered}", "Pick one with --engine-arg model=."
         )
     return names[0]
 
 
-def _some(entry: Mapping[str, Any], *names: str) -> dict[str, Any]:
+def _subset(entry: Mapping[str, Any], *names: str) -> dict[str, Any]:
     return {name: entry[name] for name in names if entry.get(name)}
 
 
@@ -124,13 +124,13 @@ def _try_generating(client: Client, served: Served) -> Served:
             faults.append(str(fault))
     else:
         raise Rejected(next((fault for fault in reversed(faults) if "HTTP 404" not in fault), faults[0]))
-    own = dialect(client, served)
+    server = dialect(client, served)
     with contextlib.suppress(Rejected, *MALFORMED):
-        given = client.ask("/tokenize", {"model": served.model, "prompt": TEXT}).get("tokens")
-        served = dataclasses.replace(served, tokenizes=bool(given and own.tokenize(TEXT, special=False)))
+        tokens = client.ask("/tokenize", {"model": served.model, "prompt": TEXT}).get("tokens")
+        served = dataclasses.replace(served, tokenizes=bool(tokens and server.tokenize(TEXT, special=False)))
     with contextlib.suppress(Rejected, *MALFORMED):
         ask = Ask(_SOME_IDS, Sampling(1))
-        *_, end = client.retried(lambda: list(own.generate(ask))) if served.completes else [None]
+        *_, end = client.retried(lambda: list(server.generate(ask))) if served.completes else [None]
         # One that reads the list as text would count more tokens.
         served = dataclasses.replace(served, takes_ids=isinstance(end, End) and end.prompt_tokens == len(_SOME_IDS))
     with contextlib.suppress(Rejected, *MALFORMED):
@@ -139,11 +139,11 @@ def _try_generating(client: Client, served: Served) -> Served:
 
 
 def _try_chatting(client: Client, served: Served) -> Served:
-    """Its template is hidden, but shows in the length of a prompt, and in whether the model reasons."""
+    """Records what shows of the server's hidden template: the length of a prompt, and whether the model reasons."""
     ask = Ask(_CHAT, dataclasses.replace(_sampling(served, 4), think_start="<think>", think_end="</think>"))
     *pieces, end = client.retried(lambda: list(dialect(client, served).generate(ask)))
     assert isinstance(end, End)
-    reasons = "".join(own.text for own in pieces if isinstance(own, Piece)).lstrip().startswith("<think>")
+    reasons = "".join(piece.text for piece in pieces if isinstance(piece, Piece)).lstrip().startswith("<think>")
     # Tasks tell a model that reasons by this mark in its template.
     template = "(hidden) </think>" if reasons else "(hidden)"
     return dataclasses.replace(
@@ -152,12 +152,12 @@ def _try_chatting(client: Client, served: Served) -> Served:
 
 
 def _try_scoring(client: Client, served: Served) -> Served:
-    own = dialect(client, served)
+    server = dialect(client, served)
     if served.takes_ids:
         with contextlib.suppress(Rejected, *MALFORMED):
-            first, second = own.trace(TEXT), own.trace(TEXT)
+            first, second = server.trace(TEXT), server.trace(TEXT)
             # Log-probabilities that are taken after greedy sampling are all 0.
-            if own.score(Span(_SOME_IDS, 2)).logprobs[0] < 0 and len(set(first)) > 2:
+            if server.score(Span(_SOME_IDS, 2)).logprobs[0] < 0 and len(set(first)) > 2:
                 trace = Trace([round(number, 5) for number in first], round(gap(first, second), 5), None)
                 return dataclasses.replace(served, scores=True, trace=trace)
     if served.always_samples:  # Two sampled answers that agree would do so by chance.
@@ -167,11 +167,11 @@ def _try_scoring(client: Client, served: Served) -> Served:
 
 
 def _sampling(served: Served, budget: int) -> Sampling:
-    """The settings of a short probe. A reasoning model may reject a budget that leaves it no room to begin."""
+    """Returns the settings of a short probe. A reasoning model may reject a budget that leaves it no room to begin."""
     return Sampling(_BUDGET if served.fields == "untuned" else budget, temperature=float(served.always_samples))
 
 
 def _write(client: Client, served: Served, sampling: Sampling) -> str:
     ask = Ask(TEXT if served.completes else _CHAT, sampling)
     pieces = client.retried(lambda: list(dialect(client, served).generate(ask)))
-    return "".join(own.text for own in pieces if isinstance(own, Piece))
+    return "".join(piece.text for piece in pieces if isinstance(piece, Piece))

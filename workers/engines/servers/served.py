@@ -1,4 +1,4 @@
-"""Where a server is, and what probing has found it able to do."""
+"""Describes where a server is, and what probing has found it able to do."""
 
 import math
 import statistics
@@ -12,19 +12,19 @@ LLAMA, KOBOLD, VLLM, OTHER = "llama.cpp", "KoboldCpp", "vLLM", "the server"
 TOLERANCE = 0.001
 
 Fields = Literal["extended", "openai", "reasoning", "basic", "untuned"]
-"""Which fields a request may have: vLLM's too, OpenAI's, those of its newer models, those of the oldest servers, or
-those of its newer models without `top_p` and the penalties."""
+"""Says which fields a request may have: vLLM's too, OpenAI's, those of its newer models, those of the oldest servers,
+or those of its newer models without `top_p` and the penalties."""
 
 
 @dataclass(frozen=True, slots=True)
 class Address:
     url: str
-    """Of the OpenAI API."""
+    """It is that of the OpenAI API."""
     key_name: str = "OPENAI_API_KEY"
     timeout: float = 300
-    """How long a reply may be silent."""
+    """A reply may be silent for this many seconds."""
     patience: float = 300
-    """How long the server may be busy or away."""
+    """The server may be busy or away for this many seconds."""
 
     @property
     def host(self) -> str:
@@ -37,13 +37,13 @@ class Address:
 
 @dataclass(frozen=True, slots=True)
 class Trace:
-    """How a server answers one fixed prompt. Servers report neither their weights' hash nor their precision."""
+    """Records how a server answers one fixed prompt, since it reports neither its weights' hash nor their precision."""
 
     logprobs: list[float]
     noise: float
-    """How far two tries lay apart."""
+    """Two tries lay this far apart."""
     text: str | None
-    """Where there are no log-probabilities, the greedy answer, if two tries gave the same."""
+    """Where there are no log-probabilities, it is the greedy answer, if two tries gave the same."""
 
     @property
     def is_steady(self) -> bool:
@@ -69,28 +69,28 @@ class Served:
     kind: str
     model: str
     reported: Mapping[str, Any] = field(default_factory=dict)
-    """All that it says of its weights."""
+    """This is all that it says of its weights."""
     version: str | None = None
     window: int | None = None
     slots: int | None = None
-    """How many requests it works on at once."""
+    """It works on this many requests at once."""
     template: str | None = None
     bos: str | None = None
     eos: str | None = None
     tokenizes: bool = False
     completes: bool = True
-    """Whether it continues a text. Otherwise it takes only a chat's messages."""
+    """A server that does not continue a text takes only a chat's messages."""
     takes_ids: bool = False
     scores: bool = False
-    """Whether it gives exact log-likelihoods."""
+    """It is set if the server gives exact log-likelihoods."""
     fields: Fields = "extended"
     trace: Trace | None = None
     always_samples: bool = False
-    """Whether it takes no temperature but 1, as OpenAI's reasoning models do."""
+    """OpenAI's reasoning models, for example, take no temperature but 1."""
 
     @property
     def unsupported(self) -> tuple[str, ...]:
-        """The generation settings that it would refuse, or ignore."""
+        """Returns the generation settings that it would refuse, or ignore."""
         if self.kind == KOBOLD:
             return ("frequency_penalty",)
         names = [] if self.fields == "extended" else ["top_k", "min_p", "repetition_penalty"]

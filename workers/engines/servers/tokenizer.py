@@ -1,4 +1,4 @@
-"""A server's tokenizer and chat template, with as much of transformers' interface as `Encoder` and RULER use."""
+"""Offers a server's tokenizer and chat template, with as much of transformers' interface as we use."""
 
 import math
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ _SOME_TEXT = "Which of these answers would most people give, and which would the
 
 
 class ServerTokenizer:
-    """Where the server has none, it only guesses a text's length, by which work is shared out."""
+    """Where the server has no tokenizer, this only guesses a text's length, by which work is shared out."""
 
     def __init__(self, server: OpenAI, add_bos_token: bool | None) -> None:
         self._server = server
@@ -60,8 +60,8 @@ class ServerTokenizer:
 
 
 def check_tokenizer(server: OpenAI, tokenizer: Any) -> None:
-    """Another model's token ids would be scored like any. Two readings of one tokenizer can differ in a few."""
+    """Refuses another model's tokenizer, whose ids would be scored like any. Two readings of one may differ a bit."""
     if server.served.tokenizes:
-        ours = set(tokenizer.encode(_SOME_TEXT, add_special_tokens=False))
-        if len(ours & set(server.tokenize(_SOME_TEXT, special=False))) < 0.7 * len(ours):
+        local = set(tokenizer.encode(_SOME_TEXT, add_special_tokens=False))
+        if len(local & set(server.tokenize(_SOME_TEXT, special=False))) < 0.7 * len(local):
             raise Unsuited("its tokenizer is not that of the model being served.", "Correct -c or --tokenizer.")
