@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from evalsweep.tasks.definitions import Config, Group, Reader, Task, define, leaves
+from evalsweep.tasks.definitions import Config, Group, Task, leaves
 from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.harness.configs import ConfigReader, define
 from evalsweep.tasks.harness.index import Entry, harness_folder, harness_index, scan, yaml_files
 from evalsweep.tasks.options import resolve_sampling
 from evalsweep.tasks.questions import documents, tables
@@ -23,21 +24,21 @@ _GROUP_FIELDS = ("group", "group_alias", "task", "aggregate_metric_list", "metad
 
 class Catalog:
     def __init__(self, include_paths: Sequence[Path] = ()) -> None:
-        self._reader = Reader()
+        self._reader = ConfigReader()
         self.faults: list[InputError] = []
-        """Why files on the include paths could not be read."""
+        """These say why files on the include paths could not be read."""
         self.notices: list[str] = []
-        self._own: dict[str, Entry] = {}
+        self._user_entries: dict[str, Entry] = {}
         for path in include_paths:
             if not path.is_dir():
                 raise InputError(
                     f"--include-path {path} is not a folder.", "Name the folder that holds your task files."
                 )
-            self._own |= scan(yaml_files(path.resolve()), self.faults)
+            self._user_entries |= scan(yaml_files(path.resolve()), self.faults)
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
-        return self._harness | self._builtin | self._own
+        return self._harness | self._builtin | self._user_entries
 
     @cached_property
     def _harness(self) -> dict[str, Entry]:
@@ -48,8 +49,9 @@ class Catalog:
         return scan(sorted(map(str, _BUILTIN.glob("[!_]*.yaml"))), [])
 
     def resolve(self, name: str, reading: Mapping[str, Any] | None = None) -> list[Task | Group]:
-        """A name, a pattern of names, or the path of a YAML file or of questions. `reading` is for the last."""
-        prefix, name = HARNESS if name.startswith(HARNESS) else "", name.removeprefix(HARNESS)
+        """Takes a name, a pattern, or the path of a YAML file or of questions. `reading` says how to read those."""
+        prefix = HARNESS if name.startswith(HARNESS) else ""
+        name = name.removeprefix(prefix)
         if not prefix and (entry := self._find_builtin(name)):
             config = self._reader.read(Path(entry.path))
             return [define(config["task"], config, _BUILTIN)]
@@ -58,18 +60,18 @@ class Catalog:
         if Path(name).suffix.lower() in (*tables.SUFFIXES, ".xlsx", ".xls", ".ods"):
             return [self._questions(Path(name).expanduser(), reading or {})]
         if name.lower().endswith((".yaml", ".yml")) and Path(name).is_file():
-            found = scan([str(Path(name).resolve())], self.faults)
-            if own := {key: entry for key, entry in found.items() if entry.kind != "tag"}:
-                self._own |= own
-                return self._build(next(iter(own)), {}, ())
+            scanned = scan([str(Path(name).resolve())], self.faults)
+            if defined := {key: entry for key, entry in scanned.items() if entry.kind != "tag"}:
+                self._user_entries |= defined
+                return self._build(next(iter(defined)), {}, ())
         if matches := sorted(fnmatch.filter(self.entries, name)):
             return [item for match in matches for item in self.resolve(prefix + match)]
         raise self._unknown(name)
 
     def why_refused(self, name: str) -> str | None:
-        """As far as its definition shows."""
+        """Returns why the task cannot be run, as far as its definition shows."""
         try:
-            for task in (task for found in self.resolve(name) for task in leaves(found)):
+            for task in (task for item in self.resolve(name) for task in leaves(item)):
                 check_supported(task, allow_code_execution=True)
                 if task.config.get("output_type", "generate_until") == "generate_until":
                     resolve_sampling(task.config.get("generation_kwargs") or {}, {})
@@ -79,11 +81,11 @@ class Catalog:
 
     def _find(self, name: str) -> Entry | None:
         """Within a group, a name means what it does to lm-eval."""
-        return self._own.get(name) or self._harness.get(name) or self._builtin.get(name)
+        return self._user_entries.get(name) or self._harness.get(name) or self._builtin.get(name)
 
     def _find_builtin(self, name: str) -> Entry | None:
-        """Also as lighteval spells it, with the number of examples."""
-        if name in self._own or not (match := _LIGHTEVAL.fullmatch(name)):
+        """Finds one of our own tasks, also as lighteval spells it, with the number of examples."""
+        if name in self._user_entries or not (match := _LIGHTEVAL.fullmatch(name)):
             return None
         entry = self._builtin.get({"math_500": "math500"}.get(match[1], match[1]))
         if entry and int(match[2].split("|")[1] if match[2] else 0):
@@ -96,9 +98,9 @@ class Catalog:
         if not path.is_file():
             raise InputError(f"the file {path} does not exist.", "Check the path.")
         file: dict[str, Any] = {"path": str(path), "columns": {}, "answers": None, "encoding": None, **reading}
-        found = documents.read(**file)
-        self.notices += found.notices
-        config = self._reader.read(_BUILTIN / ("_chosen.yaml" if found.has_choices else "_written.yaml"))
+        questions = documents.read(**file)
+        self.notices += questions.notices
+        config = self._reader.read(_BUILTIN / ("_chosen.yaml" if questions.has_choices else "_written.yaml"))
         # Under the name of a benchmark, its scores would be taken for that one's.
         name = path.name if self._find(path.stem) else path.stem
         # `data_files` stays out of a task's hash, which has the samples instead.
@@ -133,15 +135,15 @@ class Catalog:
         members: list[Task | Group] = []
         listed = config.get("task") or []
         for item in listed if isinstance(listed, list) else [listed]:
-            own = dict(item) if isinstance(item, dict) else {"task": item}
-            kind = "group" if "group" in own else "task"
-            member = str(own.pop(kind, None))
+            settings = dict(item) if isinstance(item, dict) else {"task": item}
+            kind = "group" if "group" in settings else "task"
+            member = str(settings.pop(kind, None))
             if self._find(member):
-                members += self._build(member, inherited | own, parents)
+                members += self._build(member, inherited | settings, parents)
             elif kind == "group":
-                members.append(self._group(f"{name}::{member}", own, inherited, folder, parents))
-            elif (inherited | own).keys() & {"dataset_path", "custom_dataset"}:
-                members.append(define(f"{name}::{member}", inherited | own, folder))
+                members.append(self._group(f"{name}::{member}", settings, inherited, folder, parents))
+            elif (inherited | settings).keys() & {"dataset_path", "custom_dataset"}:
+                members.append(define(f"{name}::{member}", inherited | settings, folder))
             else:
                 raise self._unknown(member, f" in the group {name}")
         if not members:
@@ -173,7 +175,7 @@ def is_user_defined(task: Task) -> bool:
 
 
 def check_supported(task: Task, *, allow_code_execution: bool = False) -> None:
-    """Refuse a task that we could only score wrongly or unsafely."""
+    """Refuses a task that we could only score wrongly or unsafely."""
     if task.config.get("doc_to_image") or task.config.get("doc_to_audio"):
         raise InputError(f"{task.name} needs images or audio.", "evalsweep runs text tasks only; leave it out.")
     if task.config.get("unsafe_code") and not allow_code_execution:

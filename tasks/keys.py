@@ -1,4 +1,4 @@
-"""The hash from which every key is made. Stores depend on its exact output."""
+"""Defines the hash from which every key is made. Stores depend on its exact output."""
 
 import hashlib
 import json
@@ -9,5 +9,5 @@ def canonical(value: object) -> bytes:
 
 
 def digest(value: object) -> str:
-    """128 bits of the SHA-256 of a JSON value."""
+    """Returns 128 bits of the SHA-256 of a JSON value."""
     return hashlib.sha256(canonical(value)).hexdigest()[:32]

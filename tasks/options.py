@@ -1,4 +1,4 @@
-"""The options that a user sets on a task, and how they combine with the task's generation settings."""
+"""Holds the options that a user sets on a task, and combines them with the task's generation settings."""
 
 import math
 from collections.abc import Mapping
@@ -9,10 +9,10 @@ from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Sampling
 
 ROLES = ("question", "answer", "choices", "context")
-"""What the columns of a user's file can be named as."""
+"""A column of a user's file can have one of these roles."""
 
 Seeds = tuple[int, int, int, int]
-"""Those of Python, NumPy, torch and the few-shot examples, as in lm-eval's `--seed`."""
+"""These seed Python, NumPy, torch and the few-shot examples, as in lm-eval's `--seed`."""
 DEFAULT_SEEDS = (0, 1234, 1234, 1234)
 
 
@@ -31,7 +31,7 @@ class Options:
     prompt_seeds: Seeds = DEFAULT_SEEDS
 
 
-# In lm-eval's order of precedence.
+# These are in lm-eval's order of precedence.
 _BUDGETS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 _DEFAULT_BUDGET = 256
 _RANGES = {
@@ -46,17 +46,17 @@ _SETTINGS = {*_BUDGETS, *_RANGES, "top_k", "until", "do_sample", "skip_special_t
 
 
 def resolve_sampling(task: Mapping[str, Any], user: Mapping[str, Any]) -> Sampling:
-    """Lay the user's `--gen` settings over the task's."""
-    own, given = check_gen(task), check_gen(user)
-    merged = own | given
+    """Lays the user's `--gen` settings over the task's."""
+    task, user = check_gen(task), check_gen(user)
+    merged = task | user
     if merged.get("num_beams", 1) != 1:
         raise InputError("beam search is not supported.", "Use --gen num_beams=1 to decode greedily.")
     temperature = merged.get("temperature", 1.0 if merged.get("do_sample") else 0.0)
-    if "temperature" not in given and merged.get("do_sample") is False:
+    if "temperature" not in user and merged.get("do_sample") is False:
         temperature = 0.0
-    if given.get("do_sample") is False and temperature > 0:
+    if user.get("do_sample") is False and temperature > 0:
         raise InputError(f"do_sample=false contradicts temperature={temperature}.", "Give only one of them.")
-    if given.get("do_sample") and temperature == 0:
+    if user.get("do_sample") and temperature == 0:
         raise InputError("do_sample=true has no effect at temperature 0.", "Set one, as in --gen temperature=0.7.")
     names = ["repetition_penalty", "presence_penalty", "frequency_penalty", "skip_special_tokens"]
     if temperature > 0:
@@ -70,15 +70,15 @@ def resolve_sampling(task: Mapping[str, Any], user: Mapping[str, Any]) -> Sampli
 
 
 def check_gen(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Validate generation settings, and give each its one name and type."""
-    given = {name: value for name, value in settings.items() if value is not None}
-    if "stop" in given:
-        given["until"] = given.pop("stop")
-    if unknown := sorted(given.keys() - _SETTINGS):
-        known = ", ".join(["max_gen_toks", "until", "do_sample", "top_k", *_RANGES, "skip_special_tokens"])
-        raise InputError(f"the generation setting {unknown[0]} is not supported.", f"Use {known}.")
+    """Validates generation settings, and gives each its one name and type."""
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if "stop" in settings:
+        settings["until"] = settings.pop("stop")
+    if unknown := sorted(settings.keys() - _SETTINGS):
+        supported = ", ".join(["max_gen_toks", "until", "do_sample", "top_k", *_RANGES, "skip_special_tokens"])
+        raise InputError(f"the generation setting {unknown[0]} is not supported.", f"Use {supported}.")
     checked: dict[str, Any] = {}
-    for name, value in given.items():
+    for name, value in settings.items():
         if name in _RANGES:
             checked[name] = _number(name, value, *_RANGES[name])
         elif name in ("do_sample", "skip_special_tokens"):
@@ -94,8 +94,8 @@ def check_gen(settings: Mapping[str, Any]) -> dict[str, Any]:
             if not all(isinstance(stop, str) for stop in stops):
                 raise InputError(f"until must be text or a list of texts, not {value!r}.", "Put each in quotes.")
             checked[name] = tuple(dict.fromkeys(stop for stop in stops if stop))
-    if budget := next((name for name in _BUDGETS if name in given), None):
-        checked["max_tokens"] = _whole(budget, given[budget], 1)
+    if budget := next((name for name in _BUDGETS if name in settings), None):
+        checked["max_tokens"] = _whole(budget, settings[budget], 1)
     return checked
 
 

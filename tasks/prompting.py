@@ -14,13 +14,13 @@ from evalsweep.tasks.requests import Sampling
 _USUAL_END = "</think>"
 HARMONY_END = "<|channel|>final<|message|>"
 _ENDS = {end: end for end in (_USUAL_END, "[/THINK]", "</seed:think>")} | {"<|channel|>final": HARMONY_END}
-"""By the sign of each in a chat template. The last is gpt-oss's."""
+"""It maps a sign in a chat template to the text that ends reasoning there. The last is gpt-oss's."""
 _NO_SWITCH = "its chat template has no switch to turn reasoning off."
 
 
 @dataclass(frozen=True, slots=True)
 class ModelInterface:
-    """What a task's prompts depend on of a checkpoint."""
+    """Holds all that a task's prompts take from a checkpoint."""
 
     tokenizer: Any
     chat: Callable[..., str]
@@ -28,9 +28,9 @@ class ModelInterface:
 
 
 class Prompting:
-    def __init__(self, task: Task, output_type: str, options: Options, reader: ModelInterface) -> None:
+    def __init__(self, task: Task, output_type: str, options: Options, model: ModelInterface) -> None:
         self._options = options
-        template = str(reader.tokenizer.chat_template or "")
+        template = str(model.tokenizer.chat_template or "")
         usual = bool(options.think or (template and task.setting("prefers_chat")))
         # A whole document is scored as it stands, so no template or instruction reaches the model.
         self.has_prompt = output_type != "loglikelihood_rolling"
@@ -39,26 +39,26 @@ class Prompting:
         # There is no room to reason before a choice's likelihood, or in an answer that the task has begun.
         has_room = self._generates and not task.config.get("gen_prefix")
         self._think = options.think if has_room or options.think is None else False
-        self.template = functools.partial(reader.chat, think=self._think) if self.chat else None
+        self.template = functools.partial(model.chat, think=self._think) if self.chat else None
 
-        known = next((end for sign, end in _ENDS.items() if sign in template and self.chat), None)
-        self._end = known or _USUAL_END if options.think_end is None else options.think_end
-        may_reason = options.think or options.think_end or known
+        template_end = next((end for sign, end in _ENDS.items() if sign in template and self.chat), None)
+        self._end = (template_end or _USUAL_END) if options.think_end is None else options.think_end
+        may_reason = options.think or options.think_end or template_end
         self._reasons = bool(self._end and may_reason and has_room and self._think is not False)
         self._start = self._end.replace("/", "") if "/" in self._end else ""
-        if known and has_room and options.think is False:
-            on, off = (reader.chat([{"role": "user", "content": "?"}], think=own) for own in (True, False))
+        if template_end and has_room and options.think is False:
+            on, off = (model.chat([{"role": "user", "content": "?"}], think=think) for think in (True, False))
             if on == off:
                 raise Unsuited(_NO_SWITCH, "Leave out --no-think.")
 
     def effective(self) -> dict[str, Any]:
-        """Only what the user chose, since a variant lines up models whose templates differ."""
-        own_end = self._generates and self._options.think_end not in (None, _USUAL_END)
+        """Returns only what the user chose, since a variant lines up models whose templates differ."""
+        has_custom_end = self._generates and self._options.think_end not in (None, _USUAL_END)
         return {
             "chat": self.chat or None,
             "system": (self._options.system or None) if self.has_prompt else None,
             "think": self._think if self.chat or self._generates else None,
-            "think_end": self._options.think_end if own_end else None,
+            "think_end": self._options.think_end if has_custom_end else None,
         }
 
     def check(self, prompt: str) -> None:

@@ -1,4 +1,4 @@
-"""What a model is asked, and what it answers."""
+"""Defines what a model is asked, and what it answers."""
 
 from dataclasses import dataclass, fields
 from typing import Any, Literal
@@ -10,7 +10,7 @@ Kind = Literal["loglikelihood", "loglikelihood_rolling", "generate_until"]
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How an answer is generated. Each default is the field's neutral value."""
+    """Says how an answer is generated. Each default is the field's neutral value."""
 
     max_tokens: int
     stop: tuple[str, ...] = ()
@@ -23,24 +23,24 @@ class Sampling:
     frequency_penalty: float = 0.0
     skip_special_tokens: bool = False
     think_end: str = ""
-    """The text that ends the model's reasoning. Stop strings apply only to the answer after it."""
+    """This text ends the model's reasoning. Stop strings apply only to the answer after it."""
     think_start: str = ""
-    """The text with which the model must begin to be reasoning. Empty if the prompt has begun that for it."""
+    """A model reasons only if it begins with this text. It is empty if the prompt has begun the reasoning."""
 
     def is_reasoning(self, text: str) -> bool:
-        """Whether the text so far has not come to its answer."""
+        """Tells whether the text so far has not come to its answer."""
         if not self.think_end or self.think_end in text:
             return False
         return self.think_start.startswith(text.lstrip()[: len(self.think_start)])
 
     def answer(self, text: str) -> str:
-        """What is scored of a whole response: nothing, if its reasoning did not end."""
+        """Returns what is scored of a whole response: nothing, if its reasoning did not end."""
         if self.think_end and self.think_end in text:
             return text.rpartition(self.think_end)[2].lstrip()
         return "" if self.is_reasoning(text) else text
 
     def changed(self) -> dict[str, Any]:
-        """The fields that are not neutral, so that a field added later leaves stored keys valid."""
+        """Returns the fields that are not neutral, so that a field added later leaves stored keys valid."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
 
 
@@ -48,14 +48,14 @@ class Sampling:
 class Request:
     kind: Kind
     prompt: str
-    """The context, or for a rolling log-likelihood the whole document."""
+    """This is the context, or for a rolling log-likelihood the whole document."""
     continuation: str = ""
     sampling: Sampling | None = None
     seed: int | None = None
-    """The run's seed. Set only on a sampled request."""
+    """Only a sampled request has the run's seed."""
     repeat: int = 0
     window: int | None = None
-    """The model's window. Set only where it cuts the prompt or splits a document."""
+    """The model's window is set only where it cuts the prompt or splits a document."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Every request is pickled twice, and a frozen dataclass's own way is several times slower."""
@@ -81,14 +81,14 @@ class Request:
 @dataclass(frozen=True, slots=True)
 class Response:
     key: str
-    """The key of the request that this answers."""
+    """It answers the request with this key."""
     text: str | None = None
     logprob: float | None = None
     is_greedy: bool | None = None
     finish_reason: str | None = None
-    """For generated text: `stop`, or `length` if the budget ran out."""
+    """Generated text ends with `stop`, or with `length` if the budget ran out."""
     tokens: int = 0
-    """Tokens generated or scored."""
+    """This many tokens were generated or scored."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Response, (self.key, self.text, self.logprob, self.is_greedy, self.finish_reason, self.tokens)
@@ -96,7 +96,7 @@ class Response:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """A request that has no usable response."""
+    """Says why a request has no usable response."""
 
     key: str
     reason: str

@@ -1,4 +1,4 @@
-"""A sample as it was put to the model, and the JSON form in which its document is kept."""
+"""Defines a sample as it was put to the model, and the JSON form in which its document is kept."""
 
 import base64
 import datetime
@@ -15,11 +15,10 @@ from evalsweep.tasks.requests import Request
 class Sample:
     doc_id: int
     doc: str
-    """The processed document, frozen."""
+    """The processed document is kept frozen, and so is the right answer in `target`."""
     target: str
-    """The right answer, frozen."""
     requests: tuple[Request, ...]
-    """In the order that the task's scorer expects. The repeats of a request follow it."""
+    """They are in the order that the task's scorer expects. The repeats of a request follow it."""
 
 
 _TAG = "$evalsweep"
@@ -37,12 +36,12 @@ _THAW: dict[str, Callable[[Any], Any]] = {
 
 
 def freeze(value: object) -> str:
-    """JSON from which `thaw` restores the same types, since a scorer may tell a date from its text."""
+    """Returns JSON from which `thaw` restores the same types, since a scorer may tell a date from its text."""
     return json.dumps(_tagged(value), separators=(",", ":"))
 
 
 def thaw(text: str) -> Any:
-    return json.loads(text, object_hook=lambda found: _THAW[found[_TAG]](found["value"]) if _TAG in found else found)
+    return json.loads(text, object_hook=lambda part: _THAW[part[_TAG]](part["value"]) if _TAG in part else part)
 
 
 def _tagged(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A score, and the JSON form of what a scorer returns."""
+"""Defines a score, and the JSON form of what a scorer returns."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,23 +13,23 @@ class Score:
     value: float | None
     stderr: float | None
     n: int | None
-    """Unknown only for some results of other tools."""
+    """The number of samples is unknown only for some results of other tools."""
     higher_is_better: bool | None
 
 
 def main_score(scores: Sequence[Score]) -> Score:
-    """The one that stands for its task: the first, but an accuracy rather than a perplexity."""
-    return min(scores, key=lambda own: (own.value is None, own.higher_is_better is False))
+    """Returns the score that stands for its task: the first, but an accuracy rather than a perplexity."""
+    return min(scores, key=lambda score: (score.value is None, score.higher_is_better is False))
 
 
 def number(value: Any) -> float | None:
-    """The value if it is a finite number. lm-eval writes "N/A" and NaN for what is undefined."""
+    """Returns the value if it is a finite number. lm-eval writes "N/A" and NaN for what is undefined."""
     value = plain(value)
     return float(value) if isinstance(value, int | float) else None
 
 
 def plain(value: Any) -> Any:
-    """A value that strict JSON can hold."""
+    """Returns a value that strict JSON can hold."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     match value:

@@ -1,4 +1,4 @@
-"""Notices about what may be a mistake, but is not certain enough to refuse."""
+"""Gives notice of what may be a mistake, but is not certain enough to refuse."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,7 +15,8 @@ from evalsweep.tasks.errors import HUB_CODE_REMEDY
 def notices(
     database: Database, sweep: Sweep, checkpoints: Sequence[Checkpoint], tasks: Sequence[Task]
 ) -> Iterator[str]:
-    for checkpoint in {own.model: own for own in checkpoints if not own.spec.model}.values():
+    unnamed = {checkpoint.model: checkpoint for checkpoint in checkpoints if not checkpoint.spec.model}
+    for checkpoint in unnamed.values():
         other = results.latest_path(database, checkpoint.model)
         if other and not other.startswith(checkpoint.origin) and Path(other).is_absolute() and Path(other).exists():
             yield (
@@ -26,9 +27,9 @@ def notices(
         if not results.has_task(database, task.name) and task.mentions_hub_code():
             yield f"{task.name} may need code from the hub to be scored.\n{HUB_CODE_REMEDY}"
             break
-    present = {(own.model, own.name) for own in checkpoints}
+    present = {(checkpoint.model, checkpoint.name) for checkpoint in checkpoints}
     models = {model for model, _ in present}
-    gaps = [gap for own in sightings.gaps(database).values() for gap in own if gap["model"] in models]
+    gaps = [gap for of_run in sightings.gaps(database).values() for gap in of_run if gap["model"] in models]
     lost = [gap for gap in gaps if gap["state"] == "lost" and (gap["model"], gap["checkpoint"]) not in present]
     if labels := [label(gap["model"], gap["checkpoint"], gap["step"]) for gap in lost]:
         yield f"an earlier run left gaps that cannot be filled, since the checkpoints are gone: {listed(labels)}."

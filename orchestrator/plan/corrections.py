@@ -1,4 +1,4 @@
-"""The settings under which version 0.1 gave wrong scores. Each moves the engine key of that case alone."""
+"""Finds the settings under which version 0.1 gave wrong scores. Each moves the engine key of that case alone."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -21,7 +21,7 @@ def misread_tekken(tokenizer_files: Collection[str], model_type: str) -> bool:
 
 
 def rope_survived(saved: Any, overrides: Mapping[str, Any], meant: Any) -> bool:
-    """Whether vLLM, given the overrides as they are, came to the RoPE settings that they mean.
+    """Tells whether vLLM, given the overrides as they are, came to the RoPE settings that they mean.
 
     `saved` is the checkpoint's config, and `meant` that config with the overrides.
     """

@@ -13,7 +13,7 @@ from evalsweep.orchestrator.plan.serving import Serving
 from evalsweep.orchestrator.sweep.spec import CheckpointSpec
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.keys import digest
-from evalsweep.tasks.redaction import is_secret
+from evalsweep.tasks.redaction import is_secret, without_secrets
 from evalsweep.workers.checkpoint.config import changes_rope
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.engines.base import Settings
@@ -32,7 +32,7 @@ _WINDOW_STEP = 1024
 
 @dataclass(frozen=True, slots=True)
 class Arguments:
-    """`--engine-arg` settings: those that mean the same on every engine, and the rest."""
+    """Holds the `--engine-arg` settings that mean the same on every engine, and in `engine_args` the rest."""
 
     dtype: str
     window: int | None
@@ -46,27 +46,28 @@ class EngineChoice:
     name: str
     key: str
     identity: Mapping[str, Any]
-    """What the key is made from."""
+    """The key is made from this, which the store keeps. It holds no secret."""
     settings: Settings
     gpus: int
 
 
 def split_arguments(spec: CheckpointSpec) -> Arguments:
-    own = {name.replace("-", "_"): value for name, value in spec.engine_args.items() if value is not None}
-    dtype, window = own.pop("dtype", "auto"), own.pop("max_model_len", None)
+    rest = {name.replace("-", "_"): value for name, value in spec.engine_args.items() if value is not None}
+    dtype = rest.pop("dtype", "auto")
+    window = rest.pop("max_model_len", None)
     if str(dtype) not in _DTYPES:
         raise InputError(f"dtype cannot be {dtype!r}.", "Use auto, float32, float16 or bfloat16.")
     if window is not None and (type(window) is not int or window < 4):
         raise InputError(f"max_model_len cannot be {window!r}.", "Give a number of tokens, such as 8192.")
     for name in ("add_bos_token", "trust_remote_code"):
-        if not isinstance(own.get(name, False), bool):
-            raise InputError(f"{name} cannot be {own[name]!r}.", "Use true or false.")
-    if not isinstance(own.get("hf_overrides", {}), dict):
+        if not isinstance(rest.get(name, False), bool):
+            raise InputError(f"{name} cannot be {rest[name]!r}.", "Use true or false.")
+    if not isinstance(rest.get("hf_overrides", {}), dict):
         raise InputError("hf_overrides must be a mapping.", "Write it as JSON: hf_overrides='{\"name\": 1}'.")
-    trusted = own.pop("trust_remote_code", False) or spec.trust_remote_code
-    arguments = Arguments(_DTYPES[dtype], window, own.pop("add_bos_token", None), trusted, own)
+    trusted = rest.pop("trust_remote_code", False) or spec.trust_remote_code
+    arguments = Arguments(_DTYPES[dtype], window, rest.pop("add_bos_token", None), trusted, rest)
     if spec.engine != "auto":
-        engine_class(spec.engine).check(own)
+        engine_class(spec.engine).check(rest)
     return arguments
 
 
@@ -107,25 +108,25 @@ def choose_engine(
     engine.check(arguments.engine_args)
     _check_format(name, arguments, facts, adapter)
     # Resolved here, because on `auto` vLLM lowers a float32 checkpoint's precision and transformers does not.
-    dtype = facts.dtype or "float32" if arguments.dtype == "auto" else arguments.dtype
+    dtype = (facts.dtype or "float32") if arguments.dtype == "auto" else arguments.dtype
     window = window_of(arguments, facts)
     defaults = {"quantization": facts.quantization, "hf_overrides": {}, **engine.defaults}
     identity = {
         key: value
-        for key, value in arguments.engine_args.items()
+        for key, value in without_secrets(arguments.engine_args).items()
         if key not in engine.neutral and not is_secret(key) and value != defaults.get(key)
     }
     identity |= {"engine": name, "revision": engine.revision, "dtype": dtype}
     if serving or name == "llamacpp":
         # A server's precision is only what the user says of it, and a GGUF file's is part of its weights.
         dtype = arguments.dtype
-        identity["dtype"] = None if dtype == "auto" or (dtype == "float16" and not serving) else dtype
+        is_default = dtype == "auto" or (dtype == "float16" and not serving)
+        identity["dtype"] = None if is_default else dtype
     identity |= serving.identity if serving else {}
     if facts.add_bos_token is not None:
         identity["add_bos_token"] = facts.add_bos_token
-    lost_rope = (
-        name == "vllm" and changes_rope(arguments.engine_args.get("hf_overrides", {})) and not facts.rope_survived
-    )
+    overrides = arguments.engine_args.get("hf_overrides", {})
+    lost_rope = name == "vllm" and changes_rope(overrides) and not facts.rope_survived
     cases = {corrections.ROPE_OVERRIDES: lost_rope, corrections.TEKKEN: facts.misread_tekken}
     if corrected := [case for case, applies in cases.items() if applies]:
         identity["corrections"] = corrected

@@ -24,7 +24,7 @@ from evalsweep.tasks.keys import digest
 from evalsweep.workers.checkpoint.files import Digest
 from evalsweep.workers.checkpoint.weights import check_adapter, check_filled, tensor_sizes
 from evalsweep.workers.engines.llamacpp import BINARY
-from evalsweep.workers.engines.servers.served import KOBOLD, LLAMA
+from evalsweep.workers.engines.servers.served import KOBOLD, LLAMA, Served
 
 _UNKNOWN_WINDOW = 1 << 24
 """Under it no request is changed, and the server is left to refuse one that is too long."""
@@ -39,7 +39,7 @@ class Inspector:
         self._notice = notice
 
     def inspect(self, candidate: Candidate) -> Job:
-        """Raises `InputError` or `InputError`."""
+        """Returns the checkpoint's job, or raises `InputError` if it cannot be run."""
         checkpoint, arguments = candidate.checkpoint, candidate.arguments
         if checkpoint.distributed_format and not checkpoint.copy:
             raise distributed.needs_converting(checkpoint.path, checkpoint.distributed_format)
@@ -58,9 +58,11 @@ class Inspector:
         check_filled(sizes, facts.tensors, facts.prefix)
         if layout.adapter and not facts.has_experts:
             check_adapter(layout.adapter.tensors, facts.tensors)
-        job, header = Job(checkpoint, arguments, layout, digests, facts, tokenizer, serving), None
+        job = Job(checkpoint, arguments, layout, digests, facts, tokenizer, serving)
+        header = None
         if checkpoint.kind == "gguf" or (checkpoint.kind == "irpa" and not serving):
-            _take_header(job, header := self._preparer.header(layout))
+            header = self._preparer.header(layout)
+            _take_header(job, header)
         if serving:
             _take_server(job, header)
         elif checkpoint.kind == "folder" and not facts.dtype and arguments.dtype == "auto":
@@ -71,10 +73,8 @@ class Inspector:
         return job
 
     def _dtype_of_weights(self, job: Job) -> str | None:
-        dtype, model = (
-            precision.saved_dtype(next(iter(job.layout.weights.values())), self._memory),
-            job.checkpoint.model,
-        )
+        dtype = precision.saved_dtype(next(iter(job.layout.weights.values())), self._memory)
+        model = job.checkpoint.model
         # Version 0.1 ran every such checkpoint at float32. Another dtype would compute them again, on a second curve.
         if dtype not in (None, "float32") and results.has_float32_of_first_release(self._database, model):
             self._notice(
@@ -86,14 +86,16 @@ class Inspector:
 
 
 def _take_header(job: Job, header: Header) -> None:
-    facts, policy = job.facts, job.facts.add_bos_token
+    facts = job.facts
+    policy = facts.add_bos_token
     if job.layout.tokenizer and not 0.9 * header.vocabulary < facts.vocabulary < header.vocabulary + 256:
         raise InputError(
             f"its tokenizer has {facts.vocabulary:,} tokens, but the model has {header.vocabulary:,}.",
             "Name the model's own with --tokenizer.",
         )
     if not job.layout.tokenizer:
-        policy, first = None if policy == header.adds_bos else policy, next(iter(job.layout.weights.values()))
+        policy = None if policy == header.adds_bos else policy
+        first = next(iter(job.layout.weights.values()))
         remote = GgufTokenizer(Path(first.path), header.template, str(job.arguments.engine_args.get("binary", BINARY)))
         job.tokenizer = TokenizerSource({}, header.tokenizer, False, policy, remote)
     job.facts = dataclasses.replace(
@@ -109,9 +111,10 @@ def _take_header(job: Job, header: Header) -> None:
 
 def _take_server(job: Job, header: Header | None) -> None:
     assert job.serving
-    served, has_tokenizer = job.serving.served, bool(job.layout.tokenizer)
-    theirs = {name: served.reported[name] for name in ("n_params", "size") if name in served.reported}
-    if header and header.sizes and not theirs.items() <= header.sizes.items():
+    served = job.serving.served
+    has_tokenizer = bool(job.layout.tokenizer)
+    sizes = {name: served.reported[name] for name in ("n_params", "size") if name in served.reported}
+    if header and header.sizes and not sizes.items() <= header.sizes.items():
         raise InputError(f"the server has other weights, {served.model}.", "Name their file, or give a label with -c.")
     if header and served.kind in (LLAMA, KOBOLD):
         job.serving = dataclasses.replace(job.serving, served=dataclasses.replace(served, template=header.template))
@@ -121,9 +124,7 @@ def _take_server(job: Job, header: Header | None) -> None:
     job.limits = Limits.of(served, has_tokenizer=has_tokenizer)
     if job.facts.add_bos_token and not has_tokenizer and not served.bos and served.kind != KOBOLD:
         raise InputError("the server does not say which token is BOS.", "Name the model's tokenizer with --tokenizer.")
-    window = served.window or (job.facts.window if job.layout.weights and (header or job.facts.model_type) else None)
-    # KoboldCpp adds a BOS of its own, which another tokenizer may not count.
-    window = window - (has_tokenizer and served.kind == KOBOLD) if window and job.limits.counts else None
+    window = _served_window(job, served, header)
     job.facts = dataclasses.replace(
         job.facts, window=window or _UNKNOWN_WINDOW, largest_window=window, depends_on_window=False
     )
@@ -135,3 +136,12 @@ def _take_server(job: Job, header: Header | None) -> None:
             [job.tokenizer.key, job.checkpoint.path, served.kind, served.reported, served.template, served.bos]
         )
         job.tokenizer = TokenizerSource({}, key, False, job.facts.add_bos_token, job.serving, renders)
+
+
+def _served_window(job: Job, served: Served, header: Header | None) -> int | None:
+    files_tell = job.layout.weights and (header or job.facts.model_type)
+    window = served.window or (job.facts.window if files_tell else None)
+    if not window or not job.limits.counts:
+        return None
+    # KoboldCpp adds a BOS of its own, which another tokenizer may not count.
+    return window - 1 if job.layout.tokenizer and served.kind == KOBOLD else window

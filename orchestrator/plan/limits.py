@@ -1,4 +1,4 @@
-"""What a server cannot be asked. Such a task is refused by name before anything runs."""
+"""Says what a server cannot be asked. Such a task is refused by name before anything runs."""
 
 from dataclasses import dataclass, fields
 from typing import Self
@@ -13,12 +13,12 @@ _NO_TOKENIZER = "Name the model's tokenizer with --tokenizer."
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """By default there are none."""
+    """Says what a server can do. The defaults set no limit. Its `repr` is part of a key in the store's memory."""
 
     server: str = ""
     scores: bool = True
     counts: bool = True
-    """Whether there is a tokenizer."""
+    """Tokens can be counted only where there is a tokenizer."""
     takes_ids: bool = True
     completes: bool = True
     unsupported: tuple[str, ...] = ()
@@ -30,7 +30,7 @@ class Limits:
 
     @property
     def always_samples(self) -> bool:
-        """Whether the server takes no temperature but 1."""
+        """Tells whether the server takes no temperature but 1."""
         return "temperature" in self.unsupported
 
     def check_counts(self) -> None:
@@ -40,7 +40,7 @@ class Limits:
             )
 
     def check(self, request: Request) -> None:
-        """Of a request as it fits the window."""
+        """Raises `Unsuited` if the server cannot take this request, which has been fitted to the window."""
         is_chat = messages_of(request.prompt) is not None
         if not request.sampling:
             if not self.scores:
@@ -56,14 +56,14 @@ class Limits:
         elif settings := self._settings_to_change(request.sampling):
             flag = " ".join(f"--gen {name}={value:g}" for name, value in settings.items())
             if "temperature" in settings:
-                asked = f"temperature {request.sampling.temperature:g}"
-                raise Unsuited(f"it asks for {asked}, and {self.server} takes only 1.", f"To sample at 1, add {flag}.")
+                wanted = f"temperature {request.sampling.temperature:g}"
+                raise Unsuited(f"it asks for {wanted}, and {self.server} takes only 1.", f"To sample at 1, add {flag}.")
             raise Unsuited(f"{self.server} has no {' or '.join(settings)}.", f"To do without, add {flag}.")
         elif request.truncated and (is_chat or not (self.counts and self.takes_ids)):
             raise Unsuited(f"its prompt cannot be cut by tokens for {self.server}.", "Leave out --truncate.")
 
     def _settings_to_change(self, sampling: Sampling) -> dict[str, float]:
-        """The generation settings that the server would reject or ignore, each with the value that it takes."""
+        """Returns the generation settings that the server would reject or ignore, each with the value that it takes."""
         taken = Sampling(sampling.max_tokens, temperature=1)
         names = {name for name in self.unsupported if getattr(sampling, name) != getattr(taken, name)}
         if self.always_samples and not sampling.temperature:

@@ -45,7 +45,7 @@ def _fetch_counts(weights: File) -> dict[str, int]:
 
 
 def is_float32_by_default(job: Job) -> bool:
-    """Whether it would run at float32 on a GPU without the user having asked for that."""
+    """Tells whether the job would run at float32 on a GPU without the user having asked for that."""
     return job.arguments.dtype == "auto" and job.engine.settings.dtype == "float32" and job.engine.gpus > 0
 
 

@@ -23,7 +23,7 @@ from evalsweep.tasks.samples import Sample
 from evalsweep.workers.encoding import Encoder, fit
 
 REVISION = 1
-"""Part of every task hash. Raise it when a fix changes how samples are made or scored."""
+"""It is part of every task hash. Raise it when a fix changes how samples are made or scored."""
 
 _ENCODE_AT_ONCE = 1 << 21
 # Few answers use a large budget. Counting all of it against a worker's supply would leave its batch nearly empty.
@@ -32,24 +32,26 @@ _EXPECTED_ANSWER = 512
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
+    """Describes a task whose shards are written. The store remembers it under the names of these fields."""
+
     task_hash: str
     variant: str
     definition: str
     side_files: dict[str, str]
-    """The SHA-256 of what a user's task imports or reads beside its definition."""
+    """It maps each file that a user's task imports or reads beside its definition to its hash."""
     data: str
     options: dict[str, Any]
     shards: list[str]
     total: int
-    """Samples, without the limit."""
+    """The task has this many samples without the limit."""
     requests: int
     tokens: int
-    """Of all requests, with an allowance for each answer."""
+    """This counts all requests, with an allowance for each answer."""
     longest: int
     truncated: int
-    """Samples with a prompt that was cut."""
+    """This many samples have a prompt that was cut."""
     window: int | None
-    """The window, if it changed a request."""
+    """The window is set only if it changed a request."""
 
     @property
     def code(self) -> str:
@@ -64,7 +66,7 @@ def code_of(definition: str, side_files: dict[str, str]) -> str:
 class Preparation:
     prepared: Prepared | None
     refusal: Unsuited | None
-    """Why this tokenizer or window cannot take the task."""
+    """It says why this tokenizer or window cannot take the task."""
     patterns: list[str]
     hub: list[tuple[str, str]]
 
@@ -81,7 +83,7 @@ class Prepare:
     limits: Limits
 
     def run(self) -> Preparation:
-        # Imported and loaded before the fork, so that the next task finds them ready.
+        # These are imported and loaded before the fork, so that the next task finds them ready.
         from evalsweep.tasks.harness import needles, render  # noqa: F401
 
         needles.import_for(self.task)
@@ -97,11 +99,11 @@ class Prepare:
         try:
             if takes_lengths(self.task):
                 self.limits.check_counts()
-            reader = ModelInterface(encoder.tokenizer, encoder.chat, self.window)
-            rendered = render(self.task, self.options, reader, self.data_dir, scratch)
+            model = ModelInterface(encoder.tokenizer, encoder.chat, self.window)
+            rendered = render(self.task, self.options, model, self.data_dir, scratch)
         except Unsuited as refusal:
             return Preparation(None, refusal, [], [])
-        # Copied now, since what is opened from here on is not the task's doing.
+        # These are copied now, since what is opened from here on is not the task's doing.
         side_files = rendered.sources.side_files
         files = map(glob.escape, rendered.sources.opened | side_files.keys())
         sources = sorted({*rendered.sources.patterns, *files}), sorted(rendered.sources.hub)
@@ -129,7 +131,7 @@ class Prepare:
         return Preparation(prepared, None, *sources)
 
     def _fit(self, samples: Sequence[Sample], encoder: Encoder) -> Iterator[tuple[Sample, list[int], int]]:
-        """Each sample as it fits the window, the tokens of its requests, and the most that one takes at a time."""
+        """Yields each sample as it fits the window, the tokens of its requests, and the most that one takes."""
         sizes = itertools.accumulate(sum(len(request.prompt) for request in sample.requests) for sample in samples)
         for _, group in itertools.groupby(
             zip(samples, sizes, strict=True), key=lambda pair: pair[1] // _ENCODE_AT_ONCE
@@ -138,17 +140,17 @@ class Prepare:
             spans = iter(encoder.spans([request for sample in chunk for request in sample.requests]))
             for sample in chunk:
                 requests, tokens, longest = [], [], 0
-                for request, own in zip(sample.requests, spans, strict=False):
+                for request, request_spans in zip(sample.requests, spans, strict=False):
                     try:
-                        asked = fit(request, own, self.window, truncate=self.options.truncate)
+                        fitted = fit(request, request_spans, self.window, truncate=self.options.truncate)
                     except Unsuited as refusal:
                         raise refusal.prefixed(f"sample {sample.doc_id}: ") from None
                     if self.limits.server:
-                        self.limits.check(asked)
-                    budget = asked.sampling.max_tokens if asked.sampling else 0
-                    length = sum(len(span.tokens) for span in own)
-                    length = min(length, self.window - budget) if asked.truncated else length
-                    requests.append(asked)
+                        self.limits.check(fitted)
+                    budget = fitted.sampling.max_tokens if fitted.sampling else 0
+                    length = sum(len(span.tokens) for span in request_spans)
+                    length = min(length, self.window - budget) if fitted.truncated else length
+                    requests.append(fitted)
                     tokens.append(length + min(budget, _EXPECTED_ANSWER))
                     longest = max(longest, min(length + budget, self.window))
                 yield dataclasses.replace(sample, requests=tuple(requests)), tokens, longest
@@ -157,7 +159,8 @@ class Prepare:
 def task_hash(definition: str, samples: Sequence[Sample]) -> str:
     frozen = hashlib.sha256()
     for sample in samples:
-        frozen.update(canonical([sample.doc_id, sample.doc, sample.target, [r.key() for r in sample.requests]]))
+        keys = [request.key() for request in sample.requests]
+        frozen.update(canonical([sample.doc_id, sample.doc, sample.target, keys]))
     return digest([REVISION, definition, frozen.hexdigest()])
 
 
@@ -166,6 +169,6 @@ def variant(code: str, data: str, options: dict[str, Any]) -> str:
 
 
 def group_keys(group: Group, members: Sequence[tuple[str, str]]) -> tuple[str, str]:
-    """Its task hash and variant, from those of its members."""
+    """Returns a group's task hash and variant, from those of its members."""
     hashes, variants = map(sorted, zip(*members, strict=True))
     return digest([REVISION, group.digest(), hashes]), digest([group.digest(), variants])

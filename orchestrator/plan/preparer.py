@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import glob
-import os
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -24,6 +23,7 @@ from evalsweep.tasks.definitions import Task
 from evalsweep.tasks.errors import InputError, Unsuited
 from evalsweep.tasks.keys import digest
 from evalsweep.tasks.options import Options
+from evalsweep.tasks.redaction import without_secrets
 from evalsweep.workers.checkpoint.files import Digest, File, stamp
 from evalsweep.workers.devices import version
 
@@ -58,21 +58,11 @@ class Preparer:
         small = {name: digests[name].sha256 for name in layout.small}
         tokenizer = digest([{name: small[name] for name in layout.tokenizer}, arguments.trust_remote_code])
         overrides = arguments.engine_args.get("hf_overrides", {})
-        key = digest(
-            [
-                "facts",
-                Facts.__slots__,
-                REVISION,
-                version("transformers"),
-                small,
-                tokenizer,
-                arguments.add_bos_token,
-                overrides,
-            ]
-        )
+        versions = [Facts.__slots__, REVISION, version("transformers")]
+        key = digest(["facts", *versions, small, tokenizer, arguments.add_bos_token, without_secrets(overrides)])
         if key not in self._facts:
-            if (known := self._memory.recall(key)) is not None:
-                self._facts[key] = Facts(**known)
+            if (remembered := self._memory.recall(key)) is not None:
+                self._facts[key] = Facts(**remembered)
             else:
                 self._announce("reading the tokenizer")
                 source = TokenizerSource(layout.small, key, arguments.trust_remote_code, None)
@@ -83,14 +73,15 @@ class Preparer:
         return facts, TokenizerSource(layout.small, shared, arguments.trust_remote_code, facts.add_bos_token)
 
     def header(self, layout: Layout) -> Header:
-        """Of a checkpoint that is a GGUF or IRPA file."""
+        """Reads the header of a checkpoint that is a GGUF or IRPA file."""
         parts = [Path(file.path) for file in layout.weights.values()]
         key = ["header", Header.__slots__, REVISION, [[str(path), stamp(path)] for path in parts]]
-        if (known := self._memory.recall(key)) is None:
+        if (remembered := self._memory.recall(key)) is None:
             self._announce(f"reading {parts[0].name}")
             call = ReadIrpa(parts) if "model.irpa" in layout.weights else ReadGguf(parts)
-            self._memory.remember(key, known := dataclasses.asdict(self._run(call, "it could not be read")))
-        return Header(**known)
+            remembered = dataclasses.asdict(self._run(call, "it could not be read"))
+            self._memory.remember(key, remembered)
+        return Header(**remembered)
 
     def prepare(
         self, task: Task, definition: str, options: Options, tokenizer: TokenizerSource, window: int, limits: Limits
@@ -100,9 +91,9 @@ class Preparer:
         if seen not in self._prepared:
             call = Prepare(task, definition, options, tokenizer, window, self._data_dir, self._store, limits)
             self._prepared[seen] = self._recall_or_prepare(call)
-        if isinstance(found := self._prepared[seen], Unsuited):
-            raise found.with_traceback(None)
-        return found
+        if isinstance(prepared := self._prepared[seen], Unsuited):
+            raise prepared.with_traceback(None)
+        return prepared
 
     def _recall_or_prepare(self, call: Prepare) -> Prepared | Unsuited:
         task, tokenizer = call.task, call.tokenizer
@@ -119,34 +110,34 @@ class Preparer:
         ]
         # Such code can read its data in ways that cannot be watched.
         opaque = is_user_defined(task) and task.config.keys() & {"custom_dataset", "class"}
-        known = None if self._force or opaque else self._memory.recall(key)
-        if known and self._still_valid(known):
-            return Prepared(**known["prepared"])
+        remembered = None if self._force or opaque else self._memory.recall(key)
+        if remembered and self._still_valid(remembered):
+            return Prepared(**remembered["prepared"])
         self._announce(f"preparing {task.name}")
         started = time.time_ns()
-        found = self._run(call, f"{task.name} could not be prepared")
-        if found.prepared is None:
-            assert found.refusal
-            return found.refusal
-        files = self._digests(found.patterns)
+        preparation = self._run(call, f"{task.name} could not be prepared")
+        if preparation.prepared is None:
+            assert preparation.refusal
+            return preparation.refusal
+        files = self._digests(preparation.patterns)
         # A file that changed meanwhile may have been read in its old state.
-        if files is not None and all(own.stamp[2] < started for own in files.values()):
-            known = {
-                "prepared": dataclasses.asdict(found.prepared),
-                "patterns": found.patterns,
-                "files": {name: own.sha256 for name, own in files.items()},
-                "hub": [[repo, revision, _cached_commit(repo, revision)] for repo, revision in found.hub],
+        if files is not None and all(file.stamp[2] < started for file in files.values()):
+            remembered = {
+                "prepared": dataclasses.asdict(preparation.prepared),
+                "patterns": preparation.patterns,
+                "files": {name: file.sha256 for name, file in files.items()},
+                "hub": [[repo, revision, _cached_commit(repo, revision)] for repo, revision in preparation.hub],
             }
-            self._memory.remember(key, known)
-        return found.prepared
+            self._memory.remember(key, remembered)
+        return preparation.prepared
 
-    def _still_valid(self, known: Mapping[str, Any]) -> bool:
-        files = self._digests(known["patterns"])
+    def _still_valid(self, remembered: Mapping[str, Any]) -> bool:
+        files = self._digests(remembered["patterns"])
         return (
             files is not None
-            and {name: own.sha256 for name, own in files.items()} == known["files"]
-            and all(_cached_commit(repo, revision) in (None, commit) for repo, revision, commit in known["hub"])
-            and all(parquet.is_whole(shards.path(self._store, shard)) for shard in known["prepared"]["shards"])
+            and {name: file.sha256 for name, file in files.items()} == remembered["files"]
+            and all(_cached_commit(repo, revision) in (None, commit) for repo, revision, commit in remembered["hub"])
+            and all(parquet.is_whole(shards.path(self._store, shard)) for shard in remembered["prepared"]["shards"])
         )
 
     def _digests(self, patterns: list[str]) -> dict[str, Digest] | None:
@@ -165,10 +156,12 @@ class Preparer:
 
 
 def _cached_commit(repo: str, revision: str) -> str | None:
-    """The commit of a dataset in the hub's local cache. Asking the hub itself would make every rerun need it."""
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
-    cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home) / "hub").expanduser()
+    """Returns a dataset's commit in the hub's local cache. Asking the hub itself would make every rerun need it."""
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="dataset"))
     try:
-        return (cache / f"datasets--{repo.replace('/', '--')}" / "refs" / revision).read_text().strip()
+        return (folder / "refs" / revision).read_text().strip()
     except OSError:
         return None

@@ -23,6 +23,8 @@ _SOME_TEXT = "The quick brown fox."
 
 @dataclass(frozen=True, slots=True)
 class Facts:
+    """Holds what a probe has found. The store remembers it under the names of these fields."""
+
     model_type: str
     dtype: str | None
     window: int
@@ -32,14 +34,14 @@ class Facts:
     end_tokens: list[int]
     quantization: str | None
     add_bos_token: bool | None
-    """The user's BOS policy, or None where it is what the tokenizer does anyway."""
+    """This is the user's BOS policy, or None where it is what the tokenizer does anyway."""
     tensors: dict[str, int] | None
-    """The size of each parameter, where that can be known."""
+    """It gives the size of each parameter, where that can be known."""
     prefix: str
-    """What some checkpoints leave off the front of parameter names."""
+    """Some checkpoints leave this off the front of parameter names."""
     has_experts: bool = False
     needs_vllm: bool = False
-    """Whether only vLLM can read its config."""
+    """It is true if only vLLM can read the config."""
     misread_tekken: bool = False
     rope_survived: bool = False
     """These two say whether version 0.1 scored it rightly. See `corrections`."""
@@ -56,17 +58,17 @@ class Remote(Protocol):
 @dataclass(frozen=True, slots=True)
 class TokenizerSource:
     files: Mapping[str, File]
-    """With the config, which picks the tokenizer's class."""
+    """They include the config, which picks the tokenizer's class."""
     key: str
     trust_remote_code: bool
     add_bos_token: bool | None
     remote: Remote | None = None
-    """Where there are no files."""
+    """It supplies the tokenizer where there are no files."""
     server_renders: bool = False
-    """Whether a chat goes to a server as messages."""
+    """It is true if a chat goes to a server as messages."""
 
     def encoder(self) -> Encoder:
-        """Kept for the calls that follow, most of which use the same tokenizer."""
+        """Returns the encoder, which is kept for the calls that follow, most of which use the same tokenizer."""
         key = (self.key, self.add_bos_token, self.server_renders)
         if key not in _encoders:
             if len(_encoders) > 3:
@@ -85,9 +87,9 @@ _encoders: dict[tuple[str, bool | None, bool], Encoder] = {}
 
 
 @contextlib.contextmanager
-def _linked(own: Mapping[str, File]) -> Iterator[Path]:
+def _linked(named: Mapping[str, File]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="evalsweep-") as folder:
-        files.link(own, Path(folder))
+        files.link(named, Path(folder))
         yield Path(folder)
 
 
@@ -134,9 +136,10 @@ class Probe:
             ) from error
 
     def _facts(self, folder: Path, config: Any, encoder: Encoder) -> Facts:
-        tokenizer, settings, text = encoder.tokenizer, config.to_dict(), config.get_text_config()
-        own = encoder.encode([_SOME_TEXT])
-        if len(tokenizer) <= len(tokenizer.all_special_ids) or not own[_SOME_TEXT]:
+        tokenizer = encoder.tokenizer
+        settings, text = config.to_dict(), config.get_text_config()
+        encoded = encoder.encode([_SOME_TEXT])
+        if len(tokenizer) <= len(tokenizer.all_special_ids) or not encoded[_SOME_TEXT]:
             raise InputError("its tokenizer is empty.", "Name another with --tokenizer.")
         vocabulary = getattr(text, "vocab_size", None) or len(tokenizer)
         if tokenizer.vocab_size > vocabulary:
@@ -147,7 +150,7 @@ class Probe:
         policy = self.add_bos_token
         if policy is not None:
             other = load_tokenizer(folder, trust_remote_code=self.tokenizer.trust_remote_code, add_bos_token=policy)
-            policy = None if Encoder(other, policy).encode([_SOME_TEXT]) == own else policy
+            policy = None if Encoder(other, policy).encode([_SOME_TEXT]) == encoded else policy
 
         generation = folder / "generation_config.json"
         ends = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None

@@ -25,7 +25,7 @@ class Serving:
     address: Address
     served: Served
     identity: Mapping[str, Any]
-    """What the engine key takes from the server."""
+    """The engine key takes this from the server."""
 
     def tokenizer(self, add_bos_token: bool | None) -> Any:
         from evalsweep.workers.engines.servers.client import Client
@@ -43,10 +43,11 @@ class Servers:
         self._probe = functools.cache(_probe)
 
     def find(self, checkpoint: Checkpoint, arguments: Mapping[str, Any]) -> Serving:
-        every, tolerance = addresses(arguments), arguments.get("tolerance", TOLERANCE)
+        replicas = addresses(arguments)
+        tolerance = arguments.get("tolerance", TOLERANCE)
         model = None if arguments.get("model") is None else str(arguments["model"])
-        served = self._probe(tuple(every), model, checkpoint.path, tolerance)
-        for address in every:
+        served = self._probe(tuple(replicas), model, checkpoint.path, tolerance)
+        for address in replicas:
             if (other := self._taken.setdefault((address.url, served.model), checkpoint)).path != checkpoint.path:
                 raise Ambiguous(
                     f"the model {served.model} at {address} cannot be both {other.label} and {checkpoint.label}.",
@@ -55,10 +56,10 @@ class Servers:
         identity: dict[str, Any] = {"by_label": True} if checkpoint.kind == "label" else {}
         if "label" not in arguments:
             identity |= {"label": checkpoint.model, "server": served.kind, "reports": dict(served.reported)}
-            identity["trace"] = dataclasses.asdict(self._known_trace(checkpoint, served, identity, tolerance))
-        return Serving(every[0], served, identity)
+            identity["trace"] = dataclasses.asdict(self._stable_trace(checkpoint, served, identity, tolerance))
+        return Serving(replicas[0], served, identity)
 
-    def _known_trace(self, checkpoint: Checkpoint, served: Served, rest: Mapping[str, Any], tolerance: float) -> Trace:
+    def _stable_trace(self, checkpoint: Checkpoint, served: Served, rest: Mapping[str, Any], tolerance: float) -> Trace:
         """A trace varies in its last digits, so the key takes the first that was seen of those like it."""
         assert served.trace
         if not served.trace.is_steady:
@@ -67,16 +68,18 @@ class Servers:
                 f"the server of {checkpoint.label} {fault}, so only its names tell it from another.\n"
                 "Name each set-up with --engine-arg label=NAME."
             )
-        memory, key = Memory(self._database), ["server traces", rest]
-        stored = [own["trace"] for own in results.engine_settings(self._database) if own.items() >= rest.items()]
+        memory = Memory(self._database)
+        key = ["server traces", rest]
+        engines = results.engine_settings(self._database)
+        stored = [settings["trace"] for settings in engines if settings.items() >= rest.items()]
         # An interrupted run has responses, but perhaps no result.
         remembered = memory.recall(key) or []
-        known = [Trace(**own) for own in (*stored, *remembered)]
-        if alike := [own for own in known if own.matches(served.trace, tolerance)]:
+        earlier = [Trace(**fields) for fields in (*stored, *remembered)]
+        if alike := [trace for trace in earlier if trace.matches(served.trace, tolerance)]:
             return min(alike, key=served.trace.distance)
         memory.remember(key, [*remembered, dataclasses.asdict(served.trace)])
-        if known:
-            gap = min(map(served.trace.distance, known))
+        if earlier:
+            gap = min(map(served.trace.distance, earlier))
             remedy = f"If it is the same set-up, add --engine-arg tolerance={1.5 * gap:.2g}. " if gap < 1 else ""
             self._notice(
                 f"the server of {checkpoint.label} answers differently from an earlier one, so they share no answers.\n"
@@ -85,12 +88,12 @@ class Servers:
         return served.trace
 
 
-def _probe(every: tuple[Address, ...], model: str | None, label: str, tolerance: float) -> Served:
+def _probe(replicas: tuple[Address, ...], model: str | None, label: str, tolerance: float) -> Served:
     from evalsweep.workers.engines.servers import probing
     from evalsweep.workers.engines.servers.client import Away, Client
 
     served = None
-    for address in every:
+    for address in replicas:
         with contextlib.closing(Client(address)) as client:
             try:
                 client.knock()

@@ -1,6 +1,7 @@
 """Turns an lm-eval command line into a sweep. What would not give lm-eval's results is refused by name."""
 
 import argparse
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -8,10 +9,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from evalsweep.orchestrator.sweep.spec import Sweep
+from evalsweep.orchestrator.sweep.sweep_file import as_typed
 from evalsweep.tasks.catalog import HARNESS
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.options import DEFAULT_SEEDS
 from evalsweep.tasks.prompting import HARMONY_END
+from evalsweep.tasks.redaction import redact
 
 _HONOURED = {"model", "model_args", "tasks", "num_fewshot", "limit", "batch_size", "max_batch_size", "device", "seed"}
 _HONOURED |= {"apply_chat_template", "fewshot_as_multiturn", "system_instruction", "gen_kwargs", "metadata"}
@@ -19,18 +22,42 @@ _HONOURED |= {"include_path", "output_path", "log_samples", "trust_remote_code",
 # These change no result, and the store does the caches' work.
 _HONOURED |= {"use_cache", "verbosity", "func"}
 _ENGINES = {"hf": "hf", "huggingface": "hf", "hf-auto": "hf", "vllm": "vllm"}
-# lm-eval's own, which vLLM would take for unknown arguments of its engine only once it had started.
+# These are lm-eval's own. vLLM would take them for unknown arguments of its engine only once it had started.
 _LM_EVALS = {"prefix_token_id", "max_gen_toks", "chat_template_args", "truncation_side", "tokenizer_revision"}
 _WITHOUT_EFFECT = ("batch_size", "max_batch_size", "logits_cache", "swap_space", "low_cpu_mem_usage")
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        from lm_eval._cli.utils import MergeDictAction
+
+        class KeepText(MergeDictAction):  # type: ignore[misc]
+            """lm-eval would make a number of a revision such as 010, or of the commit 1234e56."""
+
+            def __call__(self, parser: Any, namespace: Any, words: list[str], option: str | None = None) -> None:
+                super().__call__(parser, namespace, words, option)
+                merged = getattr(namespace, self.dest)
+                merged |= {name: as_typed(name, text, merged[name]) for name, text in _spellings(words).items()}
+
+        super().__init__(**settings)
+        self.register("action", MergeDictAction, KeepText)
+
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message.rstrip('.')}.", "Give lm-eval's flags, as `lm-eval run --help` lists them.")
+        raise InputError(f"{redact(message).rstrip('.')}.", "Give lm-eval's flags, as `lm-eval run --help` lists them.")
+
+
+def _spellings(words: Sequence[str]) -> dict[str, str]:
+    """Returns the text of each setting in the words after a flag such as `--model_args`."""
+    from lm_eval._cli.utils import split_top_level
+
+    if words[0].lstrip().startswith("{"):
+        settings = json.loads(words[0], parse_int=str, parse_float=str)
+        return {name: text for name, text in settings.items() if isinstance(text, str)}
+    return dict(pair.split("=", 1) for word in words for pair in split_top_level(word))
 
 
 def parse(words: Sequence[str]) -> dict[str, Any]:
-    """By lm-eval's own parser. Returns the flags that were given."""
+    """Returns the flags that were given, as lm-eval's own parser reads them."""
     from lm_eval._cli.run import Run
 
     parser = _Parser(prog="evalsweep lm-eval")
@@ -51,10 +78,11 @@ def _refuse(what: str, remedy: str = "Leave it out, or use lm-eval itself.") -> 
     raise InputError(f"evalsweep cannot honour {what}.", remedy)
 
 
-def as_sweep(flags: dict[str, Any], **ours: Any) -> Sweep:
+def as_sweep(flags: dict[str, Any], **extra: Any) -> Sweep:
     if (engine := _ENGINES.get(flags.get("model", "hf"))) is None:
         _refuse(f"--model {flags['model']}", "Use --model hf or --model vllm.")
-    chat, seeds = flags.get("apply_chat_template", False), flags.get("seed") or DEFAULT_SEEDS
+    chat = flags.get("apply_chat_template", False)
+    seeds = flags.get("seed") or DEFAULT_SEEDS
     if isinstance(chat, str) and chat.lower() != "true":
         _refuse(f"--apply_chat_template {chat}", "Leave out the template's name.")
     if chat and flags.get("fewshot_as_multiturn") is False:
@@ -85,7 +113,7 @@ def as_sweep(flags: dict[str, Any], **ours: Any) -> Sweep:
         "trust_remote_code": model.pop("trust_remote_code", False) or flags.get("trust_remote_code"),
         "allow_code_execution": flags.get("confirm_run_unsafe_code"),
     }
-    settings |= _model(engine, model, flags) | ours
+    settings |= _model(engine, model, flags) | extra
     return Sweep(**{name: value for name, value in settings.items() if value is not None})
 
 
@@ -125,6 +153,7 @@ def _model(engine: str, model: dict[str, Any], flags: dict[str, Any]) -> dict[st
 def _placed(device: str) -> dict[str, str]:
     if match := re.fullmatch(r"(?:cuda:)?(\d+)", device):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible[int(match[1])] if any(visible[int(match[1]) :]) else match[1]
+        index = int(match[1])
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible[index] if any(visible[index:]) else match[1]
         return {"device": "cuda"}
     return {"device": device} if device else {}

@@ -1,4 +1,4 @@
-"""A sweep: which checkpoints, which tasks, and with what settings."""
+"""Defines a sweep: which checkpoints, which tasks, and with what settings."""
 
 import difflib
 import os
@@ -46,14 +46,14 @@ def _lengths(value: Any) -> tuple[int, ...]:
     matches = [re.fullmatch(r"([1-9]\d{0,8})([km]?)", str(part).strip().lower()) for part in parts]
     if not matches or not all(matches):
         raise ValueError("give numbers of tokens, as in 4096,8192 or 4k,8k")
-    return tuple(sorted({int(own[1]) << {"k": 10, "m": 20}.get(own[2], 0) for own in matches if own}))
+    return tuple(sorted({int(match[1]) << {"k": 10, "m": 20}.get(match[2], 0) for match in matches if match}))
 
 
 def _columns(value: Any) -> dict[str, str]:
     if not isinstance(value, Mapping) or value.keys() - set(ROLES):
         raise ValueError(f"name the columns as ROLE=NAME, where ROLE is one of {', '.join(ROLES)}")
     names = {role: name if isinstance(name, list) else [name] for role, name in value.items()}
-    return {role: ",".join("" if name is None else str(name) for name in own) for role, own in names.items()}
+    return {role: ",".join("" if name is None else str(name) for name in listed) for role, listed in names.items()}
 
 
 def _command(value: str) -> str:
@@ -87,71 +87,71 @@ class _Spec(BaseModel):
 
 class _TaskOptions(_Spec):
     fewshot: Annotated[Whole, Field(ge=0)] | None = None
-    """How many solved examples precede each sample. By default the task's own number."""
+    """This many solved examples precede each sample. By default the task decides."""
     chat: bool | None = None
-    """Apply the checkpoint's chat template, with the examples as turns."""
+    """Applies the checkpoint's chat template, with the examples as turns."""
     system: str | None = None
-    """An instruction that precedes every prompt."""
+    """This instruction precedes every prompt."""
     gen: Annotated[dict[str, Any], AfterValidator(_gen)] = {}
-    """Generation settings, over the task's own."""
+    """These generation settings override the task's own."""
     limit: Annotated[int | float, BeforeValidator(_limit)] | None = None
-    """Use only the first samples of each task: a number, or a fraction."""
+    """Uses only the first samples of each task: a number, or a fraction."""
     seed: int | None = None
     """Seeds sampled answers, and nothing else."""
     truncate: Literal["left"] | None = None
-    """Cut prompts that do not fit the window, as lm-eval does."""
+    """Cuts prompts that do not fit the window, as lm-eval does."""
     repeats: Annotated[Count, Field(le=4096)] | None = None
-    """How many sampled answers each sample gets."""
+    """Each sample gets this many sampled answers."""
     think: bool | None = None
-    """The chat template's switch for reasoning. By default the template decides."""
+    """Sets the chat template's switch for reasoning. By default the template decides."""
     think_end: str | None = None
-    """The text that ends the model's reasoning. By default `</think>`; empty to score the whole response."""
+    """This text ends the model's reasoning, `</think>` by default. If it is empty, the whole response is scored."""
     lengths: Annotated[tuple[int, ...], BeforeValidator(_lengths)] | None = None
-    """RULER's context lengths."""
+    """RULER runs at these context lengths."""
     prompt_seeds: tuple[Seed, Seed, Seed, Seed] | None = None
-    """lm-eval's four seeds, which pick the examples and shuffle choices."""
+    """lm-eval's four seeds pick the examples and shuffle choices."""
 
 
 class _FileOptions(_Spec):
     columns: Annotated[dict[str, str], BeforeValidator(_columns)] = {}
-    """In a file of questions, the names of the `question`, `answer`, `choices` and `context` columns."""
+    """Names the `question`, `answer`, `choices` and `context` columns of a file of questions."""
     answers: Literal["text", "letter", "from0", "from1"] | None = None
-    """How that file gives the right choice, where that is ambiguous."""
+    """Says how that file gives the right choice, where that is ambiguous."""
     encoding: Text | None = None
-    """That file's encoding, where it is not Unicode or Windows-1252."""
+    """Names that file's encoding, where it is not Unicode or Windows-1252."""
 
 
 class _CheckpointOptions(_TaskOptions):
     model: Text | None = None
-    """The name under which results are kept. By default it comes from the path."""
+    """Results are kept under this name. By default it comes from the path."""
     tokenizer: Text | None = None
-    """A folder or hub id, used in place of the checkpoint's own tokenizer."""
+    """This folder or hub id is used in place of the checkpoint's own tokenizer."""
     engine: Text = "auto"
     engine_args: dict[str, Any] = {}
     trust_remote_code: bool = False
-    """Run the Python code that comes with the checkpoint."""
+    """Runs the Python code that comes with the checkpoint."""
     base: Text | None = None
-    """A folder or hub id, used in place of the base that a LoRA adapter names."""
+    """This folder or hub id is used in place of the base that a LoRA adapter names."""
     convert: Annotated[str, AfterValidator(_command)] | None = None
-    """A command that turns a distributed checkpoint in `{src}` into a Hugging Face checkpoint in `{dst}`."""
+    """This command turns a distributed checkpoint in `{src}` into a Hugging Face checkpoint in `{dst}`."""
     every: Count | None = None
-    """Take the first checkpoint at or after each multiple of this many steps."""
+    """Takes the first checkpoint at or after each multiple of this many steps."""
     last: Count | None = None
-    """Take only this many of each model's newest checkpoints."""
+    """Takes only this many of each model's newest checkpoints."""
     steps: Annotated[tuple[int, int | None], BeforeValidator(ranges.steps)] | None = None
-    """Take only the checkpoints from the first of these steps to the second."""
+    """Takes only the checkpoints from the first of these steps to the second."""
 
 
 class TaskSpec(_TaskOptions, _FileOptions):
     name: Text
-    """A task, group or tag, a pattern of names, a YAML file, or a file of questions."""
+    """Names a task, group or tag, a pattern of names, a YAML file, or a file of questions."""
 
 
 class CheckpointSpec(_CheckpointOptions):
     path: Text
-    """A folder, a file, a glob, a training run's folder, `org/name[@revision]`, or a label for a server's weights."""
+    """Names a folder, a file, a glob, a training run, `org/name[@revision]`, or a label for a server's weights."""
     nested: bool = True
-    """Also take the checkpoints within a folder that is itself one."""
+    """Also takes the checkpoints within a folder that is itself one."""
 
 
 class Sweep(_CheckpointOptions, _FileOptions):
@@ -160,35 +160,35 @@ class Sweep(_CheckpointOptions, _FileOptions):
     checkpoints: Annotated[list[CheckpointSpec], Field(min_length=1)]
     tasks: Annotated[list[TaskSpec], Field(min_length=1)]
     workers: Count | None = None
-    """By default one per GPU or tensor-parallel group, or one on a CPU."""
+    """By default there is one per GPU or tensor-parallel group, or one on a CPU."""
     ray: Text | None = None
-    """The address of a Ray cluster to join. By default Ray is started on this machine."""
+    """Joins the Ray cluster at this address. By default Ray is started on this machine."""
     swap: bool = True
-    """Swap weights in a live engine between checkpoints that differ in nothing else."""
+    """Swaps weights in a live engine between checkpoints that differ in nothing else."""
     data_dir: Folder | None = None
-    """A local mirror of datasets."""
+    """Names a local mirror of datasets."""
     include_path: Annotated[list[Folder], BeforeValidator(_as_list)] = []
-    """Folders of your own task definitions."""
+    """These folders hold your own task definitions."""
     allow_code_execution: bool = False
-    """Run the programs that the model writes, for the tasks that are scored so."""
+    """Runs the programs that the model writes, for the tasks that are scored so."""
     tag: Annotated[list[Text], BeforeValidator(_as_list)] = []
-    """Labels for the sweep's results, also those that were already stored."""
+    """Labels the sweep's results, also those that were already stored."""
     log_to: Annotated[list[Annotated[Text, AfterValidator(_target)]], BeforeValidator(_as_list)] = []
-    """Trackers that get each score as it is stored: `tensorboard:DIR`, `wandb:PROJECT` or `mlflow:URI`."""
+    """These trackers get each score as it is stored: `tensorboard:DIR`, `wandb:PROJECT` or `mlflow:URI`."""
     watch: bool = False
-    """Go on evaluating checkpoints as a trainer writes them."""
+    """Goes on evaluating checkpoints as a trainer writes them."""
     idle_exit: Seconds | None = None
-    """End the watch after this long with no work and no checkpoint being written."""
+    """Ends the watch after this long with no work and no checkpoint being written."""
     idle_release: Seconds = 60
     """A worker that has been idle for this long gives its GPUs back."""
     stage: Folder | None = None
-    """Hard-link or copy checkpoints into this folder when they are found, so that a trainer may delete them."""
+    """Hard-links or copies checkpoints into this folder when they are found, so that a trainer may delete them."""
     load_timeout: Seconds = 1800
-    """How long an engine may take to load a checkpoint."""
+    """An engine may take this long to load a checkpoint."""
     stall_timeout: Seconds = 600
-    """How long an engine that has work may compute nothing."""
+    """An engine that has work may compute nothing for this long."""
     score_timeout: Seconds = 1800
-    """How long one task's scorer may take on one checkpoint."""
+    """A task's scorer may take this long on one checkpoint."""
 
     def __init__(self, /, **settings: Any) -> None:
         """Raises `InputError` for a setting that is unknown or out of range."""
@@ -201,7 +201,7 @@ class Sweep(_CheckpointOptions, _FileOptions):
 
     @classmethod
     def load(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:
-        """Read a sweep file. Overrides replace its top-level settings, and add to its mappings, such as `gen`."""
+        """Reads a sweep file. Overrides replace its top-level settings, and add to its mappings, such as `gen`."""
         settings = read_sweep_file(Path(file))
         for name, value in overrides.items():
             below = settings.get(name)
@@ -235,12 +235,13 @@ class Sweep(_CheckpointOptions, _FileOptions):
 
 
 def checkpoint_entries(sweep: Sweep) -> list[CheckpointSpec]:
-    """The sweep's checkpoint entries, with its defaults filled in."""
-    return [_resolved(own.model_copy(update=_layered(_CheckpointOptions, sweep, own))) for own in sweep.checkpoints]
+    """Returns the sweep's checkpoint entries, with its defaults filled in."""
+    entries = (entry.model_copy(update=_layered(_CheckpointOptions, sweep, entry)) for entry in sweep.checkpoints)
+    return list(map(_resolved, entries))
 
 
 def checkpoint_entry(**settings: Any) -> CheckpointSpec:
-    """For a command that takes no sweep. Raises `InputError`."""
+    """Makes an entry for a command that takes no sweep, or raises `InputError`."""
     try:
         return _resolved(CheckpointSpec(**settings))
     except ValidationError as error:
@@ -289,9 +290,9 @@ def _explain(error: ValidationError) -> InputError:
     place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
     if fault["type"] == "extra_forbidden":
         owners: dict[object, type[BaseModel]] = {"tasks": TaskSpec, "checkpoints": CheckpointSpec}
-        known = list(owners.get(fault["loc"][0], Sweep).model_fields)
-        near = difflib.get_close_matches(str(fault["loc"][-1]), known, n=1)
-        remedy = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(sorted(known))}."
+        names = list(owners.get(fault["loc"][0], Sweep).model_fields)
+        near = difflib.get_close_matches(str(fault["loc"][-1]), names, n=1)
+        remedy = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(sorted(names))}."
         return InputError(f"unknown setting {place}.", remedy)
     if place in ("checkpoints", "tasks") and (fault["type"] in ("missing", "too_short") or fault["input"] is None):
         return InputError(f"no {place} are given.", f"Name them with -{place[0]}, or under `{place}` in a sweep file.")

@@ -9,7 +9,7 @@ _DEFAULTS = {"tensorboard": "tensorboard", "wandb": "evalsweep", "mlflow": ""}
 
 class Target(NamedTuple):
     tracker: str
-    """Also the name of its module, and of our extra that installs it."""
+    """It is also the name of its module, and of our extra that installs it."""
     place: str
 
     @classmethod

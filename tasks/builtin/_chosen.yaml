@@ -1,4 +1,4 @@
-# For a user's file of questions with choices.
+# This asks a user's file of questions with choices.
 output_type: multiple_choice
 test_split: test
 fewshot_split: test

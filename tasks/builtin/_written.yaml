@@ -1,4 +1,4 @@
-# For a user's file of questions and answers.
+# This asks a user's file of questions and answers.
 output_type: generate_until
 test_split: test
 fewshot_split: test

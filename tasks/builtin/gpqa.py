@@ -1,4 +1,4 @@
-"""GPQA: its prompt, the order of its choices, and the answer that a model states last."""
+"""Writes GPQA's prompt, orders its choices, and finds the answer that a model states last."""
 
 import hashlib
 import re
@@ -50,7 +50,7 @@ def stated(text: str) -> str:
     """A letter that is merely mentioned is no answer, and neither are two letters."""
     matches = list(_STATEMENT.finditer(text))
     # After an answer, a model may go on to say what the answer would be in another case.
-    firm = [own for own in matches if not (own["would"] or _ASIDE.search(text[max(0, own.start() - 60) : own.start()]))]
+    firm = [match for match in matches if not _is_aside(match)]
     for match in reversed(firm or matches):
         if _ANOTHER.match(text, match.end()):
             return NO_ANSWER
@@ -59,9 +59,13 @@ def stated(text: str) -> str:
     return alone[1] if (alone := _ALONE.fullmatch(text)) else NO_ANSWER
 
 
+def _is_aside(match: re.Match[str]) -> bool:
+    return bool(match["would"] or _ASIDE.search(match.string[max(0, match.start() - 60) : match.start()]))
+
+
 def extract(responses: list[list[str]], _: object) -> list[str]:
-    return [stated(own[0]) for own in responses]
+    return [stated(texts[0]) for texts in responses]
 
 
-def mark(doc: dict[str, Any], found: list[str]) -> dict[str, float]:
-    return {"acc": float(found[0] == doc["answer"]), "no_answer": float(found[0] == NO_ANSWER)}
+def mark(doc: dict[str, Any], answers: list[str]) -> dict[str, float]:
+    return {"acc": float(answers[0] == doc["answer"]), "no_answer": float(answers[0] == NO_ANSWER)}

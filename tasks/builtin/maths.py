@@ -1,4 +1,4 @@
-"""MATH-500 and AIME: their prompt, and the answer that a model states last, judged by math-verify."""
+"""Writes the prompt of MATH-500 and AIME, and has math-verify judge the answer that a model states last."""
 
 import functools
 import re
@@ -16,20 +16,20 @@ _BOLD = re.compile(r"\\(?:mathbf|textbf|boldsymbol)\{([\d.,\s-]+)\}")
 _BETWEEN = re.compile(r"(?:[\s$,]|\\[,()]|\\q?quad|(?:\\text\{\s*)?(?:and|or)(?:\s*\})?|\w\s*=)*")
 _LEAD = re.compile(r"\banswer[ *_]*(?::|is\b:?)[\s*_]*", re.IGNORECASE)
 _FORMULA = re.compile(r"\$\$(.+?)\$\$|\$(.+?)\$|\\\[(.+?)\\\]|\\\((.+?)\\\)", re.DOTALL)
-# Up to the end of the sentence, or to its first word.
+# It reaches to the end of the sentence, or to its first word.
 _BARE = re.compile(r"(?![A-Za-z]{2})(\S.*?)(?:[.,]?(?: [A-Za-z]{2}|\n|$)|\. )")
 
 
 def prepare(dataset: Any) -> Any:
     def prepared(row: dict[str, Any]) -> dict[str, str]:
-        own = {name.lower(): str(value).strip() for name, value in row.items()}
-        return {"problem": own["problem"], "answer": own["answer"], "prompt": f"{own['problem']}\n\n{_INSTRUCTION}\n"}
+        row = {name.lower(): str(value).strip() for name, value in row.items()}
+        return {"problem": row["problem"], "answer": row["answer"], "prompt": f"{row['problem']}\n\n{_INSTRUCTION}\n"}
 
     return datasets.Dataset.from_list(list(map(prepared, dataset)))
 
 
 def stated(text: str) -> str:
-    """The last box, or else what follows the last "answer is". A number that is merely the last is no answer."""
+    """Returns the last box, or else what follows the last "answer is". A number that merely comes last is none."""
     parts: list[str] = []
     begun = len(text)
     for box in reversed(list(_BOX.finditer(text))):
@@ -74,9 +74,9 @@ def same(one: str, other: str) -> bool:
 
 
 def extract(responses: list[list[str]], _: object) -> list[str]:
-    return [stated(own[0]) for own in responses]
+    return [stated(texts[0]) for texts in responses]
 
 
-def mark(doc: dict[str, Any], found: list[str]) -> dict[str, float]:
-    right = found[0] != NO_ANSWER and same(rf"\boxed{{{doc['answer']}}}", found[0])
-    return {"acc": float(right), "no_answer": float(found[0] == NO_ANSWER)}
+def mark(doc: dict[str, Any], answers: list[str]) -> dict[str, float]:
+    right = answers[0] != NO_ANSWER and same(rf"\boxed{{{doc['answer']}}}", answers[0])
+    return {"acc": float(right), "no_answer": float(answers[0] == NO_ANSWER)}

@@ -10,14 +10,15 @@ def _plain(text: str) -> str:
 
 
 def extract(responses: list[list[str]], docs: list[dict[str, Any]]) -> list[str]:
-    """As many of the response's first lines as the right answer has."""
-    lines = [max(own.count("\n") for own in doc["accepted"]) + 1 for doc in docs]
-    return [_plain("\n".join(own[0].strip().split("\n")[:most])) for own, most in zip(responses, lines, strict=True)]
+    """Takes as many of each response's first lines as the right answer has."""
+    lines = [max(answer.count("\n") for answer in doc["accepted"]) + 1 for doc in docs]
+    pairs = zip(responses, lines, strict=True)
+    return [_plain("\n".join(texts[0].strip().split("\n")[:most])) for texts, most in pairs]
 
 
-def mark(doc: dict[str, Any], found: list[str]) -> dict[str, float]:
-    accepted = [_plain(own) or own for own in doc["accepted"]]
+def mark(doc: dict[str, Any], answers: list[str]) -> dict[str, float]:
+    accepted = [_plain(answer) or answer for answer in doc["accepted"]]
     # 7 is not in 17, in -7, in 7.5, in .7 or in 7/8.
-    patterns = [rf"(?<![\w.-])(?<!\d[,/]){re.escape(own)}(?!\w|[.,/]\d)" for own in accepted]
-    contains = any(re.search(pattern, found[0]) for pattern in patterns)
-    return {"exact_match": float(found[0] in accepted), "contains": float(contains)}
+    patterns = [rf"(?<![\w.-])(?<!\d[,/]){re.escape(answer)}(?!\w|[.,/]\d)" for answer in accepted]
+    contains = any(re.search(pattern, answers[0]) for pattern in patterns)
+    return {"exact_match": float(answers[0] in accepted), "contains": float(contains)}

@@ -27,7 +27,7 @@ def import_functions(config: Any) -> Any:
 
 
 def build(task: Task, members: Callable[[type], dict[str, Any]]) -> Any:
-    """Construct the task. `members` is given its class, and returns the attributes to override."""
+    """Constructs the task. `members` is given its class, and returns the attributes to override."""
     needles.import_for(task)
     if task.config.get("unsafe_code"):
         programs.replace_code_eval()

@@ -1,7 +1,6 @@
 """Loads a task's dataset from a local mirror or the hub, and notes what was read."""
 
 import glob
-import hashlib
 import os
 import sys
 import tempfile
@@ -14,29 +13,31 @@ import datasets
 from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError
 
-from evalsweep.tasks.definitions import FILE_FORMATS, is_local_data, walk
+from evalsweep.tasks.definitions import is_local_data, walk
 from evalsweep.tasks.errors import InputError, summarise
+from evalsweep.tasks.harness.configs import FILE_FORMATS
+from evalsweep.tasks.revisions import file_hash
 
 _FORMATS = {".jsonl": "json", ".parquet": "parquet", ".csv": "csv"}
 
 
 @dataclass(slots=True)
 class Sources:
-    """What a task's samples were made from. They stay valid while these do not change."""
+    """Records what a task's samples were made from. They stay valid while these do not change."""
 
     patterns: set[str] = field(default_factory=set)
-    """Globs of local files."""
+    """These globs match the local data files."""
     opened: set[str] = field(default_factory=set)
-    """Files that a user's own task code opened."""
+    """A user's task code opened these files."""
     side_files: dict[str, str] = field(default_factory=dict)
     hub: set[tuple[str, str]] = field(default_factory=set)
-    """Hub datasets, each with its revision."""
+    """Each pair names a hub dataset and its revision."""
     mirror: Path | None = None
-    """The folder of the mirror that was used."""
+    """The data came from this folder of the mirror."""
 
 
 def redirect(data_dir: Path | None, scratch: Path, *, watch_files: bool) -> Sources:
-    """Route every `load_dataset` of this process through the mirror. It cannot be undone, so fork first."""
+    """Routes every `load_dataset` of this process through the mirror. It cannot be undone, so fork first."""
     sources = Sources()
     load = datasets.load_dataset
 
@@ -112,7 +113,7 @@ def _libraries() -> list[str]:
 
 
 def side_files(sources: Sources, folder: Path, imported: Iterable[str]) -> dict[str, str]:
-    """The SHA-256 of each module and file, other than its data, that a user's own task used on being loaded."""
+    """Hashes each module and file, other than its data, that a user's task used on being loaded."""
     libraries = tuple(f"{path}/" for path in _libraries())
     named = (
         getattr(sys.modules[name], "__dict__", {}).get("__file__")
@@ -123,14 +124,14 @@ def side_files(sources: Sources, folder: Path, imported: Iterable[str]) -> dict[
         file for file in named if isinstance(file, str) and Path(file).is_file() and not file.startswith(libraries)
     }
     # What lies elsewhere, such as time zones or credentials, belongs to the machine and not to the task.
-    own = tuple(f"{path}/" for path in (folder, *(Path(module).parent for module in modules)))
+    task_folders = tuple(f"{path}/" for path in (folder, *(Path(module).parent for module in modules)))
     data = {file for pattern in sources.patterns for file in glob.glob(pattern, recursive=True)}  # noqa: PTH207
-    files = modules | {file for file in sources.opened - data if file.startswith(own) and Path(file).is_file()}
-    return {file: hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in sorted(files)}
+    files = modules | {file for file in sources.opened - data if file.startswith(task_folders) and Path(file).is_file()}
+    return {file: file_hash(Path(file)) for file in sorted(files)}
 
 
 def _watch_files(sources: Sources, scratch: Path) -> None:
-    """Note the files that a user's own task code opens, which its definition does not name."""
+    """Notes the files that a user's own task code opens, which its definition does not name."""
     caches = [scratch, constants.HF_HOME, constants.HF_HUB_CACHE, datasets.config.HF_DATASETS_CACHE]
     ignored = tuple(f"{path}/" for path in (*_libraries(), *caches, "/proc", "/sys", "/dev", "/etc"))
     tempfile.tempdir = str(scratch)

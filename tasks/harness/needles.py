@@ -4,8 +4,8 @@ import bisect
 import functools
 import itertools
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 from evalsweep.tasks.definitions import Task
 from evalsweep.tasks.harness.lengths import takes_lengths
@@ -23,7 +23,7 @@ class Keys:
                 self._runs[-1] = last[0], sorted({*last[1], *(start.removeprefix(last[0]) + end for end in ends)})
             else:
                 self._runs.append((start, ends))
-        self._before = [0, *itertools.accumulate(len(own) for _, own in self._runs)]
+        self._before = [0, *itertools.accumulate(len(run) for _, run in self._runs)]
 
     def __len__(self) -> int:
         return self._before[-1]
@@ -43,8 +43,12 @@ def import_for(task: Task) -> None:
 def _import() -> None:
     import wonderwords
 
-    words: Any = wonderwords.RandomWord()._categories
-    nothing = mock.Mock(_categories=dict.fromkeys(words, ()))
-    with mock.patch.object(wonderwords, "RandomWord", lambda: nothing):
+    random_word = wonderwords.RandomWord
+    words: Any = random_word()._categories
+    # lm-eval lists its keys on being imported, so it is shown no words for that time.
+    wonderwords.RandomWord = lambda: SimpleNamespace(_categories=dict.fromkeys(words, ()))
+    try:
         from lm_eval.tasks.ruler import prepare_niah
+    finally:
+        wonderwords.RandomWord = random_word
     prepare_niah.WORDS = Keys(words["adjectives"], words["nouns"])

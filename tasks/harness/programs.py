@@ -31,12 +31,13 @@ os._exit(0)
 
 
 def passes(source: str) -> bool:
-    """Whether the program runs to its end within the limits. It sees none of our environment's variables."""
+    """Tells whether the program runs to its end within the limits. It sees none of our environment's variables."""
     word = f"{secrets.token_hex(8)}\n".encode()
     with tempfile.TemporaryDirectory(prefix="evalsweep-", ignore_cleanup_errors=True) as folder:
         env = {"HOME": folder, "TMPDIR": folder, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}
         env |= {name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}}
-        quiet, command = subprocess.DEVNULL, [sys.executable, "-s", "-P", "-c", _RUNNER]
+        quiet = subprocess.DEVNULL
+        command = [sys.executable, "-s", "-P", "-c", _RUNNER]
         with subprocess.Popen(
             command, cwd=folder, env=env, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
         ) as process:
@@ -66,12 +67,12 @@ class CodeEval:
                 list(pool.map(passes, [f"{candidate}\n{test}" for candidate in candidates]))
                 for test, candidates in zip(references, predictions, strict=True)
             ]
-        possible = [own for own in k if own <= min(map(len, passed))]
-        return {f"pass@{own}": sum(pass_at(own, row) for row in passed) / len(passed) for own in possible}, passed
+        possible = [size for size in k if size <= min(map(len, passed))]
+        return {f"pass@{size}": sum(pass_at(size, row) for row in passed) / len(passed) for size in possible}, passed
 
 
 def replace_code_eval() -> None:
-    """It cannot be undone, so fork first."""
+    """Has `evaluate` load our `CodeEval`. It cannot be undone, so fork first."""
     import evaluate
 
     load = evaluate.load

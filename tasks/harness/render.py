@@ -29,20 +29,20 @@ from evalsweep.tasks.samples import Sample, freeze
 class Rendered:
     samples: list[Sample]
     options: dict[str, Any]
-    """The options that had an effect, with the task's defaults filled in."""
+    """These options had an effect. The task's defaults are filled in."""
     data: str
-    """A hash of the documents used, few-shot examples included."""
+    """This hash covers the documents used, few-shot examples included."""
     total: int
-    """How many samples the task has without a limit."""
+    """The task has this many samples without a limit."""
     sources: Sources
 
 
-def render(task: Task, options: Options, reader: ModelInterface, data_dir: Path | None, scratch: Path) -> Rendered:
-    """Call this in a process of its own: task modules keep random generators and register filters on import."""
+def render(task: Task, options: Options, model: ModelInterface, data_dir: Path | None, scratch: Path) -> Rendered:
+    """Renders a task. Fork first, since task modules keep random generators and register filters on import."""
     sources = redirect(data_dir, scratch, watch_files=is_user_defined(task))
     before = set(sys.modules)
     try:
-        rendered = _render(task, options, reader, data_dir, sources)
+        rendered = _render(task, options, model, data_dir, sources)
         if is_user_defined(task):
             sources.side_files = side_files(sources, task.folder, sys.modules.keys() - before)
         return rendered
@@ -68,19 +68,19 @@ def render(task: Task, options: Options, reader: ModelInterface, data_dir: Path 
         ) from error
 
 
-def _render(task: Task, options: Options, reader: ModelInterface, data_dir: Path | None, sources: Sources) -> Rendered:
+def _render(task: Task, options: Options, model: ModelInterface, data_dir: Path | None, sources: Sources) -> Rendered:
     length = length_of(task)
-    maker = ruler.Builder(length, options.limit, reader, data_dir, sources) if length else None
-    built = _build(task, options, maker, sources)
+    builder = ruler.Builder(length, options.limit, model, data_dir, sources) if length else None
+    built = _build(task, options, builder, sources)
     shots = _shots(built, options)
     built.set_config(key="num_fewshot", value=shots)
     built.set_fewshot_seed(seed=options.prompt_seeds[3])
     used = hashlib.sha256()
     if shots:
         _watch_examples(built, shots, used.update)
-    prompting = Prompting(task, built.OUTPUT_TYPE, options, reader)
+    prompting = Prompting(task, built.OUTPUT_TYPE, options, model)
     total = len(built.task_docs if hasattr(built, "task_docs") else built.eval_docs)
-    limit = None if maker else options.limit
+    limit = None if builder else options.limit
     if limit is not None and limit < 1:
         limit = math.ceil(len(built.eval_docs) * limit)
     built.build_all_requests(
@@ -94,12 +94,15 @@ def _render(task: Task, options: Options, reader: ModelInterface, data_dir: Path
     for sample in samples:
         used.update(sample.doc.encode())
 
-    taken, total = (maker.wanted, ruler.SAMPLES) if maker else (len(samples), total)
+    taken, data = len(samples), used.hexdigest()
+    if builder:
+        taken, total, data = builder.wanted, ruler.SAMPLES, builder.data
     effective = {"fewshot": shots if prompting.has_prompt else None, **prompting.effective()}
     if generation := next((request for request in samples[0].requests if request.sampling), None):
         assert generation.sampling
+        changed = generation.sampling.changed()
         effective |= {
-            "gen": {name: own for name, own in generation.sampling.changed().items() if not name.startswith("think_")},
+            "gen": {name: value for name, value in changed.items() if not name.startswith("think_")},
             "seed": generation.seed,
             "repeats": options.repeats if options.repeats > 1 else None,
         }
@@ -109,21 +112,21 @@ def _render(task: Task, options: Options, reader: ModelInterface, data_dir: Path
         "prompt_seeds": None if options.prompt_seeds == DEFAULT_SEEDS else list(options.prompt_seeds),
     }
     effective = {name: value for name, value in effective.items() if value is not None}
-    return Rendered(samples, effective, maker.data if maker else used.hexdigest(), total, sources)
+    return Rendered(samples, effective, data, total, sources)
 
 
-def _build(task: Task, options: Options, maker: ruler.Builder | None, sources: Sources) -> Any:
+def _build(task: Task, options: Options, builder: ruler.Builder | None, sources: Sources) -> Any:
     def download(self: Any, *_: object, **__: object) -> None:
-        if maker:
-            self.dataset = maker.build(self.config.custom_dataset)
+        if builder:
+            self.dataset = builder.build(self.config.custom_dataset)
         else:
             file = self.config.dataset_kwargs["data_files"]
             sources.patterns.add(glob.escape(file["path"]))
             self.dataset = {"test": datasets.Dataset.from_list(documents.read(**file).docs)}
 
-    own_data = {"download": download} if maker or task.setting("questions") else {}
+    loader = {"download": download} if builder or task.setting("questions") else {}
     building.seed_like_harness(options.prompt_seeds)
-    built = building.build(task, lambda base: {"fewshot_docs": _fewshot_docs(base, options, sources), **own_data})
+    built = building.build(task, lambda base: {"fewshot_docs": _fewshot_docs(base, options, sources), **loader})
     if any(name.endswith("ifeval.instructions_util") for name in sys.modules):
         # IFEval would miss it only at scoring, after the GPUs' work.
         sys.modules["nltk"].data.find("tokenizers/punkt_tab")
@@ -146,10 +149,10 @@ def _freeze(built: Any, options: Options, prompting: Prompting) -> list[Sample]:
 
 def _shots(built: Any, options: Options) -> int:
     """As in lm-eval, a task that fixes its examples at 0 keeps that."""
-    own = built.config.num_fewshot
-    if own == 0 or built.OUTPUT_TYPE == "loglikelihood_rolling":
+    usual = built.config.num_fewshot
+    if usual == 0 or built.OUTPUT_TYPE == "loglikelihood_rolling":
         return 0
-    return int(own or 0 if options.fewshot is None else options.fewshot)
+    return int((usual or 0) if options.fewshot is None else options.fewshot)
 
 
 class _MissingSplit(InputError):
@@ -193,7 +196,9 @@ def _watch_examples(built: Any, shots: int, note: Callable[[bytes], None]) -> No
 
 
 def _requests(instance: Any, options: Options, prompting: Prompting) -> list[Request]:
-    kind, (prompt, *rest), repeats = instance.request_type, instance.args, instance.repeats or 1
+    kind = instance.request_type
+    prompt, *rest = instance.args
+    repeats = instance.repeats or 1
     texts = [prompt, *rest] if kind == "loglikelihood" else [prompt]
     if not all(isinstance(text, str) for text in texts):
         raise InputError(f"sample {instance.doc_id} has a prompt or target that is not text.", "Correct its data.")

@@ -23,25 +23,26 @@ _MOST_SKIPPED = 0.1
 
 
 class Builder:
-    """Call this in a process of its own."""
+    """Builds the samples of one length. It changes lm-eval's modules, so fork first."""
 
     def __init__(
-        self, length: int, limit: float | None, reader: ModelInterface, data_dir: Path | None, sources: Sources
+        self, length: int, limit: float | None, model: ModelInterface, data_dir: Path | None, sources: Sources
     ):
         self._length = length
-        self._reader = reader
+        self._model = model
         self._data_dir = data_dir
         self._sources = sources
         self._last_text, self._same_texts = "", 0
         self._too_short = Unsuited(f"a length of {length:,} tokens is too short for the task.", "Raise --lengths.")
-        self.wanted = min(SAMPLES, math.ceil(limit * SAMPLES if limit < 1 else limit)) if limit else SAMPLES
+        limit = limit or SAMPLES
+        self.wanted = min(SAMPLES, math.ceil(limit * SAMPLES if limit < 1 else limit))
         self.data = ""
-        """A hash of the essays or questions. The samples themselves differ between tokenizers."""
+        """This hash covers the essays or questions. The samples themselves differ between tokenizers."""
 
     def build(self, make: Callable[..., Any]) -> Any:
-        if self._length > self._reader.window:
+        if self._length > self._model.window:
             raise Unsuited(
-                f"a length of {self._length:,} tokens exceeds its window of {self._reader.window:,}.",
+                f"a length of {self._length:,} tokens exceeds its window of {self._model.window:,}.",
                 "Lower --lengths, or raise --engine-arg max_model_len.",
             )
         if self._length < _SHORTEST:
@@ -64,11 +65,12 @@ class Builder:
         self._last_text = text
         if self._same_texts > 100:  # The generator is shortening a prompt that has nothing left to lose.
             raise self._too_short
-        return self._reader.tokenizer(text, verbose=False)
+        return self._model.tokenizer(text, verbose=False)
 
     def _indexes(self, indexes: range, **_: object) -> Iterator[int]:
         state = sys._getframe(1).f_locals
-        built, wanted = state["write_jsons"], min(self.wanted, len(indexes))
+        built = state["write_jsons"]
+        wanted = min(self.wanted, len(indexes))
         self._check(state)
         for index in indexes:
             # A sample that does not fit is skipped. Many would leave only the easy ones.
@@ -84,7 +86,7 @@ class Builder:
             yield index
 
     def _check(self, state: Mapping[str, Any]) -> None:
-        """`state` is the generator's, once it has found how much filler the length takes."""
+        """Checks the generator's variables, once it has found how much filler the length takes."""
         # These two would try for ever, and catch whatever we raised.
         for filler in state.keys() & {"num_noises", "num_words"}:
             if state[filler] < state["incremental"] or not state["total_tokens"]:

@@ -19,7 +19,7 @@ from evalsweep.tasks.samples import Sample, thaw
 from evalsweep.tasks.scores import Score, number, plain
 
 Marks = dict[str, dict[str, Any]]
-"""For each filter, one sample's `metrics` and its `filtered` responses."""
+"""It maps each filter to one sample's `metrics` and its `filtered` responses."""
 
 
 class _Docs(list[Any]):
@@ -33,7 +33,7 @@ class _Docs(list[Any]):
 def score_task(
     task: Task, options: Mapping[str, Any], samples: Sequence[Sample], responses: Sequence[Sequence[Response]]
 ) -> tuple[list[Score], list[Marks]]:
-    """`options` are those that had an effect."""
+    """Returns the scores and each sample's marks. `options` are those that had an effect."""
     docs = _Docs(thaw(sample.doc) for sample in samples)
     built = build_on(task, docs)
     built.set_config(key="num_fewshot", value=options.get("fewshot", 0))
@@ -44,43 +44,43 @@ def score_task(
     marks = rounds[0]
     if len(rounds) > 1:
         same = _equality(task, built)
-        marks = [_combine(own, aggregations, same) for own in zip(*rounds, strict=True)]
+        marks = [_combine(repeated, aggregations, same) for repeated in zip(*rounds, strict=True)]
     if not (scores := _aggregate(marks, rounds, aggregations, built.higher_is_better())):
         raise ValueError("the task's scorer returned no metric")
     return scores + _rates(task, samples, responses), plain(marks)
 
 
 def build_on(task: Task, docs: Sequence[Any]) -> Any:
-    """lm-eval's object for the task, with these documents in place of its data."""
-    own = _Docs(docs)
+    """Builds lm-eval's object for the task, with these documents in place of its data."""
+    split = _Docs(docs)
 
     def download(self: Any, *_: object, **__: object) -> None:
-        self.dataset = defaultdict(lambda: own)
+        self.dataset = defaultdict(lambda: split)
 
     building.seed_like_harness()
-    return building.build(task, lambda _: {"download": download, "fewshot_docs": lambda _: None, "eval_docs": own})
+    return building.build(task, lambda _: {"download": download, "fewshot_docs": lambda _: None, "eval_docs": split})
 
 
 def _mark(task: Task, built: Any, docs: Sequence[Any], instances: Sequence[Sequence[Any]]) -> list[Marks]:
-    built._instances = [instance for own in instances for instance in own]
+    built._instances = [instance for of_doc in instances for instance in of_doc]
     built.apply_filters()
     marks: list[Marks] = [{} for _ in docs]
     for name in instances[0][0].filtered_resps:
-        for doc, own, mark in zip(docs, instances, marks, strict=True):
-            filtered = [instance.filtered_resps[name] for instance in own]
-            found = built.process_results(doc, filtered)
+        for doc, of_doc, mark in zip(docs, instances, marks, strict=True):
+            filtered = [instance.filtered_resps[name] for instance in of_doc]
+            values = built.process_results(doc, filtered)
             if length := length_of(task):  # RULER gives -1 for every other length.
-                found = {str(length): found[str(length)]}
-            mark[name] = {"metrics": found, "filtered": filtered}
+                values = {str(length): values[str(length)]}
+            mark[name] = {"metrics": values, "filtered": filtered}
     return marks
 
 
 def _equality(task: Task, built: Any) -> Callable[[Any, Any], bool] | None:
-    """Which answers vote together. None for a task that extracts no answer to vote on."""
+    """Returns the test of which answers vote together, or None if the task extracts no answer to vote on."""
     if not task.config.get("filter_list") or task.config.get("unsafe_code"):
         return None
-    if own := building.import_functions(task.setting("same_answer")):
-        return lambda one, other: bool(own(one, other))
+    if same_answer := building.import_functions(task.setting("same_answer")):
+        return lambda one, other: bool(same_answer(one, other))
     # To gsm8k's metric, "$18" and "18." are one answer.
     settings = getattr(built, "_metric_fn_kwargs", {}).get("exact_match") or {}
     ignored = {name: value for name, value in settings.items() if "ignore" in name}
@@ -94,24 +94,24 @@ def _equality(task: Task, built: Any) -> Callable[[Any, Any], bool] | None:
 def _combine(
     rounds: Sequence[Marks], aggregations: Mapping[str, Any], same: Callable[[Any, Any], bool] | None
 ) -> Marks:
-    """One sample's marks over its repeats. The task's first metric gets pass@k and a vote."""
+    """Combines one sample's marks over its repeats. The task's first metric gets pass@k and a vote."""
     combined: Marks = {}
     for name, first in rounds[0].items():
-        found = {metric: [own[name]["metrics"].get(metric) for own in rounds] for metric in first["metrics"]}
-        found = {metric: values for metric, values in found.items() if _is_averaged(metric, values, aggregations)}
-        means = {metric: sum(values) / len(values) for metric, values in found.items()}
-        answers = [own[name]["filtered"][0] for own in rounds]
+        series = {metric: [marks[name]["metrics"].get(metric) for marks in rounds] for metric in first["metrics"]}
+        series = {metric: values for metric, values in series.items() if _is_averaged(metric, values, aggregations)}
+        means = {metric: sum(values) / len(values) for metric, values in series.items()}
+        answers = [marks[name]["filtered"][0] for marks in rounds]
         main = next(iter(first["metrics"]), "")
-        if main in found and same:
-            means[f"maj@{len(rounds)}"] = majority(answers, found[main], same)
-        if main in found and set(found[main]) <= {0, 1}:
-            means |= {f"pass@{k}": pass_at(k, found[main]) for k in sizes(len(rounds))}
+        if main in series and same:
+            means[f"maj@{len(rounds)}"] = majority(answers, series[main], same)
+        if main in series and set(series[main]) <= {0, 1}:
+            means |= {f"pass@{k}": pass_at(k, series[main]) for k in sizes(len(rounds))}
         combined[name] = {"metrics": means, "filtered": answers}
     return combined
 
 
 def _is_averaged(metric: str, values: Sequence[Any], aggregations: Mapping[str, Any]) -> bool:
-    return aggregations.get(metric, metrics.mean) is metrics.mean and all(number(own) is not None for own in values)
+    return aggregations.get(metric, metrics.mean) is metrics.mean and None not in map(number, values)
 
 
 def _values(marks: Sequence[Marks]) -> dict[tuple[str, str], list[Any]]:
@@ -124,46 +124,52 @@ def _values(marks: Sequence[Marks]) -> dict[tuple[str, str], list[Any]]:
 
 
 def _aggregate(
-    marks: Sequence[Marks], rounds: Sequence[Sequence[Marks]], aggregations: Mapping[str, Any], up: Mapping[str, Any]
+    marks: Sequence[Marks],
+    rounds: Sequence[Sequence[Marks]],
+    aggregations: Mapping[str, Any],
+    directions: Mapping[str, Any],
 ) -> list[Score]:
-    each = [_values(own) for own in rounds]
-    values = _values(marks) if len(rounds) > 1 else each[0]
+    by_round = list(map(_values, rounds))
+    values = _values(marks) if len(rounds) > 1 else by_round[0]
     scores = []
-    for metric, name in each[0] | values:
+    for metric, name in by_round[0] | values:
         aggregate = aggregations.get(metric, metrics.mean)
-        items, once = values.get((metric, name), []), each[0].get((metric, name))
-        direction = None if once and up.get(metric) is None else bool(up.get(metric, True))
+        items = values.get((metric, name), [])
+        first_round = by_round[0].get((metric, name))
+        direction = None if first_round and directions.get(metric) is None else bool(directions.get(metric, True))
         if aggregate is metrics.bypass_agg:  # lm-eval scores 999 for a task that only collects answers.
-            scores.append(Score(metric, name, None, None, len(once or items), direction))
-        elif len(items) == len(once or marks):
+            scores.append(Score(metric, name, None, None, len(first_round or items), direction))
+        elif len(items) == len(first_round or marks):
             value = number(aggregate(items))
             stderr = None if value is None else number(standard_error(metric, aggregate, items))
             scores.append(Score(metric, name, value, stderr, len(items), direction))
-        elif once:  # Such as BLEU, which is of a whole round and has no value per sample.
-            total = sum(aggregate(own[metric, name]) for own in each)
-            scores.append(Score(metric, name, number(total / len(each)), None, len(once), direction))
+        elif first_round:  # A metric such as BLEU is of a whole round, and has no value per sample.
+            total = sum(aggregate(of_round[metric, name]) for of_round in by_round)
+            scores.append(Score(metric, name, number(total / len(by_round)), None, len(first_round), direction))
     return scores
 
 
 def _rates(task: Task, samples: Sequence[Sample], responses: Sequence[Sequence[Response]]) -> list[Score]:
-    """How often a model that reasons was cut short, which would otherwise pass for being wrong."""
-    found: dict[str, list[float]] = defaultdict(list)
-    for sample, own in zip(samples, responses, strict=True):
-        pairs = [(asked.sampling, given) for asked, given in zip(sample.requests, own, strict=True) if asked.sampling]
+    """Measures how often a model that reasons was cut short, which would otherwise pass for being wrong."""
+    rates: dict[str, list[float]] = defaultdict(list)
+    for sample, of_sample in zip(samples, responses, strict=True):
+        answered = zip(sample.requests, of_sample, strict=True)
+        pairs = [(request.sampling, response) for request, response in answered if request.sampling]
         if reasons := any(sampling.think_end for sampling, _ in pairs):
             # A model that says nothing at all has left nothing open.
-            unclosed = [how.is_reasoning(text := given.text or "") and bool(text.strip()) for how, given in pairs]
-            found["unclosed"].append(metrics.mean(unclosed))
+            texts = [(sampling, response.text or "") for sampling, response in pairs]
+            unclosed = [sampling.is_reasoning(text) and bool(text.strip()) for sampling, text in texts]
+            rates["unclosed"].append(metrics.mean(unclosed))
         if reasons or task.setting("prefers_chat"):
-            found["length_capped"].append(metrics.mean([given.finish_reason == "length" for _, given in pairs]))
+            rates["length_capped"].append(metrics.mean([response.finish_reason == "length" for _, response in pairs]))
     return [
         Score(name, "none", metrics.mean(items), standard_error(name, metrics.mean, items), len(items), False)
-        for name, items in found.items()
+        for name, items in rates.items()
     ]
 
 
 def _instances(task: str, sample: Sample, doc: Any, responses: Sequence[Response], repeat: int | None) -> list[Any]:
-    """With one repeat's responses alone, or with all, which the task's own filters then reduce."""
+    """Returns lm-eval's instances with one repeat's responses, or with all, which the task's filters then reduce."""
     instances: list[Any] = []
     for request, response in zip(sample.requests, responses, strict=True):
         if request.repeat == 0:
@@ -181,16 +187,16 @@ def _as_harness(request: Request, response: Response) -> Any:
 
 
 def score_group(group: Group, members: Mapping[str, Sequence[Score]]) -> list[Score]:
-    found: dict[str, dict[str, Any]] = {}
+    results: dict[str, dict[str, Any]] = {}
     for name, scores in members.items():
-        found[name] = {"sample_len": max(score.n or 0 for score in scores)}
+        results[name] = {"sample_len": max(score.n or 0 for score in scores)}
         for score in scores:
-            found[name][f"{score.metric},{score.filter}"] = float("nan") if score.value is None else score.value
-            found[name][f"{score.metric}_stderr,{score.filter}"] = "N/A" if score.stderr is None else score.stderr
+            results[name][f"{score.metric},{score.filter}"] = float("nan") if score.value is None else score.value
+            results[name][f"{score.metric}_stderr,{score.filter}"] = "N/A" if score.stderr is None else score.stderr
     config = {"group": group.name, "aggregate_metric_list": building.import_functions(group.aggregation)}
     built = groups.Group.from_config(config)
     built.get_all_tasks = lambda: [SimpleNamespace(task_name=name) for name in members]
-    totals = built.aggregate(found)
+    totals = built.aggregate(results)
     directions = {score.metric: score.higher_is_better for scores in members.values() for score in scores}
     averages = []
     for key, n in totals.get("sample_count", {}).items():

@@ -1,4 +1,4 @@
-"""Standard errors as lm-eval defines them, with its slow bootstraps vectorised."""
+"""Computes standard errors as lm-eval defines them, with its slow bootstraps vectorised."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,8 +20,8 @@ def standard_error(metric: str, aggregate: Callable[..., Any], items: Sequence[A
     if aggregate in _OF_CONFUSION:
         return _bootstrap_confusion(_OF_CONFUSION[aggregate], items)
     # lm-eval draws 100 times for the text metrics, with a fixed seed that we share by calling it.
-    own = metrics.stderr_for_metric(aggregate, 100 if metric in _TEXT_METRICS else 1000)
-    return float(own(items)) if own else None
+    estimate = metrics.stderr_for_metric(aggregate, 100 if metric in _TEXT_METRICS else 1000)
+    return float(estimate(items)) if estimate else None
 
 
 def _bootstrap_values(statistic: Callable[[Array], Array], values: Array) -> float:
@@ -29,8 +29,8 @@ def _bootstrap_values(statistic: Callable[[Array], Array], values: Array) -> flo
     rng = np.random.default_rng(0)
     draws = min(100_000, max(10_000, 50_000_000 // len(values)))
     block = max(1, 2_000_000 // len(values))
-    found = [statistic(rng.choice(values, (min(block, draws - done), len(values)))) for done in range(0, draws, block)]
-    return float(np.concatenate(found).std(ddof=1))
+    drawn = [statistic(rng.choice(values, (min(block, draws - done), len(values)))) for done in range(0, draws, block)]
+    return float(np.concatenate(drawn).std(ddof=1))
 
 
 def _bootstrap_confusion(statistic: Callable[[Array, list[Any]], Array], pairs: Sequence[Any]) -> float:

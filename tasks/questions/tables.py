@@ -25,30 +25,30 @@ class Row(NamedTuple):
 
 
 def read_rows(
-    path: Path, encoding: str | None, fit: Callable[[Sequence[str]], int], notice: Callable[[str], None]
+    path: Path, encoding: str | None, count_known: Callable[[Sequence[str]], int], notice: Callable[[str], None]
 ) -> list[Row]:
-    """`fit` counts the known columns in a row of text, which tells the header from a title, and so the delimiter."""
+    """Reads a file's rows. `count_known` counts the known columns in a line, which tells the header from a title."""
     if (suffix := path.suffix.lower()) == ".parquet":
         rows = _parquet(path)
     else:
         text = read_text(path, MOST_BYTES, encoding, notice)
-        rows = _json(path, text, fit) if "json" in suffix else _delimited(path, text, fit)
-    if len(found := list(itertools.islice(rows, MOST_ROWS + 1))) > MOST_ROWS:
+        rows = _json(path, text, count_known) if "json" in suffix else _delimited(path, text, count_known)
+    if len(taken := list(itertools.islice(rows, MOST_ROWS + 1))) > MOST_ROWS:
         raise _too_long(path)
-    return found
+    return taken
 
 
 def _too_long(path: Path) -> InputError:
     return InputError(f"{path} has over {MOST_ROWS:,} rows, which is the limit.", "Split it.")
 
 
-def _delimited(path: Path, text: str, fit: Callable[[Sequence[str]], int]) -> Iterator[Row]:
+def _delimited(path: Path, text: str, count_known: Callable[[Sequence[str]], int]) -> Iterator[Row]:
     csv.field_size_limit(MOST_BYTES)
     starts = []
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text[: 1 << 20]), delimiter=delimiter, skipinitialspace=True)
         for header in itertools.islice(filter(any, reader), _TITLE_ROWS):
-            starts.append((min(fit(header), 2), len(header) > 1, reader.line_num, header, delimiter))
+            starts.append((min(count_known(header), 2), len(header) > 1, reader.line_num, header, delimiter))
     if not starts:
         return
     *_, line, header, delimiter = min(starts, key=lambda start: (-start[0], not start[1], start[2]))
@@ -61,38 +61,40 @@ def _delimited(path: Path, text: str, fit: Callable[[Sequence[str]], int]) -> It
                 f"{path}, line {number}, has {len(cells)} fields where the header has {len(names)}.",
                 f"Put quotes around text that holds {delimiter!r}.",
             )
-        if any(own := [cell.strip() for cell in cells[: len(names)]]) and own != names:
-            yield Row(f"line {number}", dict(itertools.zip_longest(names, own, fillvalue="")))
+        if any(values := [cell.strip() for cell in cells[: len(names)]]) and values != names:
+            yield Row(f"line {number}", dict(itertools.zip_longest(names, values, fillvalue="")))
 
 
 def _records(path: Path, body: Sequence[str], delimiter: str, before: int) -> list[tuple[int, list[str]]]:
     # Spreadsheets put quotes around fields in tab-separated files too, but most programs write those without.
     for quote in ('"', None) if delimiter == "\t" else ('"',):
-        stream, found, first = io.StringIO("".join(body)), [], before + 1
+        stream = io.StringIO("".join(body))
+        records = []
+        first = before + 1
         reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True, quotechar=quote)
         try:
             for cells in reader:
                 if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
                     raise csv.Error  # A lone quote has swallowed the rows after it.
                 if cells:
-                    found.append((first, cells))
-                if len(found) > 2 * MOST_ROWS:
+                    records.append((first, cells))
+                if len(records) > 2 * MOST_ROWS:
                     raise _too_long(path)
                 first = before + reader.line_num + 1
         except csv.Error:
             continue
-        return found
+        return records
     raise InputError(
         f"{path}, line {first}, has a quote that does not end its field.", 'Close it, and write a quote inside as "".'
     )
 
 
-def _json(path: Path, text: str, fit: Callable[[Sequence[str]], int]) -> Iterator[Row]:
+def _json(path: Path, text: str, count_known: Callable[[Sequence[str]], int]) -> Iterator[Row]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
+        if len(fields := dict(pairs)) < len(pairs):
             twice = next(name for name, value in pairs if sum(name == other for other, _ in pairs) > 1)
             raise InputError(f"{path} has an object with the key '{twice}' twice.", "Remove one of them.")
-        return found
+        return fields
 
     # JSON and JSON Lines are often saved under each other's names.
     decoder = json.JSONDecoder(
@@ -110,26 +112,26 @@ def _json(path: Path, text: str, fit: Callable[[Sequence[str]], int]) -> Iterato
     except RecursionError:
         raise too_deep(path) from None
     check_shape(path, values, _MOST_VALUES)
-    for number, record in enumerate(_unwrapped(values[0], fit) if len(values) == 1 else values, 1):
+    for number, record in enumerate(_unwrapped(values[0], count_known) if len(values) == 1 else values, 1):
         if not isinstance(record, dict | None):
             raise InputError(f"{path}, record {number}, is not an object.", "Write each question as {...}.")
         if record:
             yield Row(f"record {number}", record)
 
 
-def _unwrapped(value: Any, fit: Callable[[Sequence[str]], int]) -> list[Any]:
-    """The records in a list, under one key of an object, by their ids, or as columns."""
+def _unwrapped(value: Any, count_known: Callable[[Sequence[str]], int]) -> list[Any]:
+    """Finds the records in a list, under one key of an object, by their ids, or as columns."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
     parts = list(value.values())
-    lists = [own for own in parts if isinstance(own, list) and own and all(isinstance(item, dict) for item in own)]
-    if len(lists) == 1 and fit(list(value)) < 2:
+    lists = [part for part in parts if isinstance(part, list) and part and all(isinstance(row, dict) for row in part)]
+    if len(lists) == 1 and count_known(list(value)) < 2:
         return lists[0]
-    if all(isinstance(own, dict) for own in parts):
-        if not all(key.isdigit() for own in parts for key in own):
+    if all(isinstance(part, dict) for part in parts):
+        if not all(key.isdigit() for part in parts for key in part):
             return parts
-        return [{name: own.get(key) for name, own in value.items()} for key in (parts[0] if parts else ())]
-    if len(parts) > 1 and all(isinstance(own, list) and len(own) == len(parts[0]) for own in parts):
+        return [{name: part.get(key) for name, part in value.items()} for key in (parts[0] if parts else ())]
+    if len(parts) > 1 and all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
         return [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
     return [value]
 
@@ -148,4 +150,4 @@ def _parquet(path: Path) -> Iterator[Row]:
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{path} cannot be read as parquet ({summarise(error)}).", "Save it again.") from None
     check_shape(path, records, _MOST_VALUES)
-    return (Row(f"row {n}", own) for n, own in enumerate(records, 1) if any(item is not None for item in own.values()))
+    return (Row(f"row {n}", row) for n, row in enumerate(records, 1) if any(cell is not None for cell in row.values()))
