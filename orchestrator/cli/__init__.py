@@ -1,16 +1,61 @@
-"""The `evalsweep` command."""
+"""Defines the `evalsweep` command.
+
+A command is a function: its parameters are its flags, and its docstring is its help. To add one, write it in a module
+of this package (`tasks.py` is a short example), list it in `COMMANDS` below, and run `make docs`. Import what it needs
+inside the function, since every module here is loaded for `--help`.
+"""
 
 import os
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from evalsweep.orchestrator.cli import compare, exchange, lm_eval, query, rescore, run, single, tasks, upkeep, verify
-from evalsweep.orchestrator.text import labelled
+from evalsweep.orchestrator.cli.options import Command
+from evalsweep.orchestrator.cli.output import print_error
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers.process.environment import collect_garbage_rarely
 
+COMMANDS: dict[str, dict[str, Command]] = {
+    "Evaluate checkpoints": {
+        "run": run.run,
+        "prepare": run.prepare,
+        "status": query.status,
+        "tasks": tasks.tasks,
+        "rescore": rescore.rescore,
+        "lm-eval": lm_eval.lm_eval,
+    },
+    "Read the results": {
+        "scores": query.scores,
+        "samples": query.samples,
+        "compare": compare.compare,
+        "best": compare.best,
+        "report": exchange.report,
+        "sql": query.sql,
+    },
+    "Move results in and out": {"import": exchange.import_, "export": exchange.export},
+    "Try a checkpoint on an engine": {"generate": single.generate, "speed": single.speed, "verify": verify.verify},
+    "Look after the machine and the store": {"doctor": upkeep.doctor, "gc": upkeep.gc},
+}
+"""`--help` lists the commands under these headings, in this order."""
+
+
+class _GroupedHelp(TyperGroup):
+    """Lists the commands under their headings. Typer does that only through rich, whose import would slow `--help`."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        room = formatter.width - width - 6
+        for heading, names in COMMANDS.items():
+            rows = [(name.ljust(width), self.commands[name].get_short_help_str(room)) for name in names]
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+
 app = typer.Typer(
+    cls=_GroupedHelp,
     help="Evaluate many checkpoints on many benchmarks, and never compute an answer twice.",
     no_args_is_help=True,
     add_completion=False,
@@ -18,17 +63,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (
-    *(run.run, run.prepare, query.status, query.scores, query.samples, compare.compare, compare.best),
-    *(exchange.report, query.sql, rescore.rescore, exchange.import_, exchange.export),
-    *(single.generate, single.speed, tasks.tasks, lm_eval.lm_eval, verify.verify, upkeep.doctor, upkeep.gc),
-):
-    settings = lm_eval.SETTINGS if command is lm_eval.lm_eval else None
-    app.command(command.__name__.strip("_").replace("_", "-"), context_settings=settings)(command)
+for commands in COMMANDS.values():
+    for name, command in commands.items():
+        app.command(name, context_settings=lm_eval.SETTINGS if name == "lm-eval" else None)(command)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         from importlib.metadata import version
 
         print(f"evalsweep {version('evalsweep')}")
@@ -51,7 +92,7 @@ def main() -> None:
     try:
         app(prog_name="evalsweep")
     except InputError as error:
-        print(labelled("error", str(error)), file=sys.stderr)
+        print_error(error)
         sys.exit(2)
     except BrokenPipeError:
         # The reader, such as `head`, has what it wants. Python would complain again on flushing at exit.

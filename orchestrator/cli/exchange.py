@@ -1,4 +1,4 @@
-"""`evalsweep report`, `import` and `export`."""
+"""Defines `evalsweep report`, `import` and `export`."""
 
 import contextlib
 import sys
@@ -11,9 +11,9 @@ from typer import Argument, Option
 from evalsweep.orchestrator.cli import output
 from evalsweep.orchestrator.cli.filter_flags import takes_current, takes_filter
 from evalsweep.orchestrator.cli.options import Format, FormatOption, StoreOption, TagOption, split_commas
-from evalsweep.orchestrator.cli.output import Row, Sheet
+from evalsweep.orchestrator.cli.output import Row, Table
 from evalsweep.orchestrator.store import store_folder
-from evalsweep.orchestrator.text import labelled, size
+from evalsweep.orchestrator.text import size
 from evalsweep.tasks.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,10 +31,10 @@ def report(
     store: StoreOption = None,
 ) -> None:
     """Write one HTML file, which opens offline: curves, a table, RULER's heat maps, flipped samples and time."""
+    from evalsweep.orchestrator.history.rows import open_store
     from evalsweep.orchestrator.report import page
-    from evalsweep.orchestrator.store.database import Database
 
-    with contextlib.closing(Database.existing(store_folder(store))) as database:
+    with open_store(store) as database:
         output.print_notices(page.write(database, wanted, compare, target))
     print(f"wrote {target} ({size(target.stat().st_size)})", file=sys.stderr)
 
@@ -54,21 +54,18 @@ def import_(
     """Add other tools' results to the store, or merge another store into it."""
     from evalsweep.orchestrator.exchange.importing import Importer
 
-    def problem(text: str) -> None:
-        print(labelled("error", text), file=sys.stderr)
-
-    def view(rows: list[Row]) -> Sheet:
+    def view(rows: list[Row]) -> Table:
         cells = [{name: str(value) for name, value in row.items()} for row in rows]
-        return Sheet(cells, "path", right=("added", "known"), wrapped=("checkpoint",))
+        return Table(cells, "path", right=("added", "known"), wrapped=("checkpoint",))
 
-    with contextlib.closing(
-        Importer(store_folder(store), model, split_commas(tag), problem, output.print_notice)
-    ) as importer:
+    importer = Importer(store_folder(store), model, split_commas(tag), output.print_error, output.print_notice)
+    with contextlib.closing(importer):
         rows = importer.take(paths)
     output.print_rows(form, rows, view)
     added, known = (sum(row[name] for row in rows) for name in ("added", "known"))
     print(f"{added:,} result(s) added, {known:,} already known.", file=sys.stderr)
-    raise typer.Exit(0 if not importer.failures else 1 if rows else 2)
+    if importer.failures:
+        raise typer.Exit(1 if rows else 2)
 
 
 @takes_filter
@@ -88,18 +85,18 @@ def export(
 ) -> None:
     """Write results to a file, or send them to an experiment tracker."""
     from evalsweep.orchestrator.exchange import exporting
-    from evalsweep.orchestrator.store.database import Database
+    from evalsweep.orchestrator.history.rows import open_store
 
     if to and (target or form or samples or wanted.superseded):
         raise InputError("--to sends the current scores.", "Leave out -o, --format, --samples and --all.")
-    with contextlib.closing(Database.existing(store_folder(store))) as database:
+    with open_store(store) as database:
         if not to:
             for path in exporting.to_files(database, wanted, target, form, samples=samples):
                 print(f"wrote {path}", file=sys.stderr)
             return
-        count, faults = exporting.to_trackers(database, wanted, to)
-    for fault in faults:
-        print(labelled("error", fault), file=sys.stderr)
-    if faults:
+        count, errors = exporting.to_trackers(database, wanted, to)
+    for error in errors:
+        output.print_error(error)
+    if errors:
         raise typer.Exit(1)
     print(f"sent {count:,} score(s).", file=sys.stderr)

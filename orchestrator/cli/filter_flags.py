@@ -1,4 +1,4 @@
-"""The flags that pick results, for the commands that read them."""
+"""Defines the flags that pick results, for the commands that read them."""
 
 from typing import TYPE_CHECKING, Annotated
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from evalsweep.orchestrator.cli import output
 from evalsweep.orchestrator.cli.options import Format
-from evalsweep.orchestrator.cli.output import GAP, Row, Sheet
+from evalsweep.orchestrator.cli.output import GAP, Row, Table
 from evalsweep.orchestrator.history import series
 from evalsweep.orchestrator.text import figure, printable
 
@@ -14,29 +14,29 @@ _LEGEND = "* Has a note, such as of prompts or answers that were cut. See --long
 _WIDEST_LABEL = 34
 
 Titles = list[list[str]]
-"""The parts of each row's or column's name."""
+"""It holds the parts of each row's or column's name."""
 
 
 def print_grid(form: Format, rows: Sequence[Row]) -> None:
     names = series.Names(rows)
     measures = series.by_measure(rows)
-    found = series.grouped(rows, series.subject).values()
-    # A model's points on one engine stay together, in the order of their steps.
-    subjects = sorted((own[0] for own in found), key=lambda row: (row["model"], names.engine(row)))
-    columns = [{series.subject(row): _cell(row) for row in own} for own in measures]
+    subjects = [scores[0] for scores in series.by_subject(rows, names)]
+    columns = [{series.subject(row): _cell(row) for row in scores} for scores in measures]
     cells = [[column.get(series.subject(row), "") for column in columns] for row in subjects]
     down = [[series.checkpoint_name(row), names.engine(row)] for row in subjects]
-    across = [[own[0]["task"], _metric(own[0]), names.options(own[0])] for own in measures]
+    across = [[scores[0]["task"], _metric(scores[0]), names.options(scores[0])] for scores in measures]
     if form == Format.md:
         titles = ["checkpoint", *map(_joined, across)]
-        lines = [dict(zip(titles, [_joined(name), *own], strict=True)) for name, own in zip(down, cells, strict=True)]
-        output.print_rows(form, lines, lambda own: Sheet(own, right=titles[1:]))
+        lines = [dict(zip(titles, [_joined(name), *row], strict=True)) for name, row in zip(down, cells, strict=True)]
+        output.print_table(form, Table(lines, right=titles[1:]))
     else:
         blocks = list(_blocks(down, across, cells))
-        turned = list(_blocks(across, down, list(zip(*cells, strict=True)))) if 1 < len(blocks) > len(down) / 8 else []
-        for place, block in enumerate(turned if 0 < len(turned) < len(blocks) else blocks):
-            print("\n" * bool(place), end="")
-            output.print_sheet(form, block)
+        if 1 < len(blocks) > len(down) / 8:  # With few checkpoints and many tasks, tasks as rows may need fewer blocks.
+            blocks = min(blocks, list(_blocks(across, down, list(zip(*cells, strict=True)))), key=len)
+        for place, block in enumerate(blocks):
+            if place:
+                print()
+            output.print_table(form, block)
     if any(map(series.caveats, rows)):
         print("", *textwrap.wrap(_LEGEND, shutil.get_terminal_size().columns), sep="\n")
 
@@ -55,7 +55,7 @@ def _joined(parts: Sequence[str]) -> str:
     return f"{parts[0]} ({rest})" if rest else parts[0]
 
 
-def _blocks(down: Titles, across: Titles, cells: Sequence[Sequence[str]]) -> Iterator[Sheet]:
+def _blocks(down: Titles, across: Titles, cells: Sequence[Sequence[str]]) -> Iterator[Table]:
     labels = [printable(_joined(parts)) for parts in down]
     side = min(_WIDEST_LABEL, max(map(len, labels)))
     room = shutil.get_terminal_size().columns - side
@@ -77,5 +77,5 @@ def _blocks(down: Titles, across: Titles, cells: Sequence[Sequence[str]]) -> Ite
             for part in range(len(across[0]))
         ]
         fixed = {"label": side} | {name: widths[place] for name, place in places.items()}
-        yield Sheet(lines, right=list(places), titles=[own for own in titles if any(own.values())], widths=fixed)
+        yield Table(lines, right=list(places), titles=[title for title in titles if any(title.values())], widths=fixed)
         start = end

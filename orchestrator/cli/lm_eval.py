@@ -1,4 +1,4 @@
-"""`evalsweep lm-eval`."""
+"""Defines `evalsweep lm-eval`."""
 
 import contextlib
 import sys
@@ -44,22 +44,23 @@ def lm_eval(
     # A file with some tasks missing would pass for the whole.
     if target and outcome.status == "complete":
         names = ("model", "checkpoint", "fingerprint", "engine_key", "task_hash", "variant")
-        ours = {tuple(row[name] for name in names) for row in outcome.scores}
+        keys = {tuple(row[name] for name in names) for row in outcome.scores}
         with contextlib.closing(Database(store_folder(store))) as database:
             stored = queries.scores(database, Filter([outcome.scores[0]["model"]]))
-        rows = [row for row in stored if tuple(row[name] for name in names) in ours]
-        about = {name: flags.get(name) for name in ("batch_size", "device", "limit", "gen_kwargs")}
-        about |= {"model": sweep.engine, "model_args": redact(flags["model_args"])}
-        about |= zip(_SEEDS, sweep.prompt_seeds or (), strict=True)
+        rows = [row for row in stored if tuple(row[name] for name in names) in keys]
+        config = {name: flags.get(name) for name in ("batch_size", "device", "limit", "gen_kwargs")}
+        config |= {"model": sweep.engine, "model_args": redact(flags["model_args"])}
+        config |= zip(_SEEDS, sweep.prompt_seeds or (), strict=True)
         tasks = selection.tasks(selection.entries[0].spec)
-        found = [lm_eval_files.Entry.of(part) for _, own in tasks for part in with_members(own)]
+        entries = [lm_eval_files.TaskEntry.of(part) for _, definition in tasks for part in with_members(definition)]
         samples = store_folder(store) if flags.get("log_samples") else None
-        print(f"wrote {lm_eval_files.write(target, about, found, rows, samples)}", file=sys.stderr)
+        print(f"wrote {lm_eval_files.write(target, config, entries, rows, samples)}", file=sys.stderr)
     run.finish(outcome, signal, as_json=False)
 
 
 def _check_writable(folder: Path) -> None:
     try:
-        tempfile.TemporaryFile(dir=next(own for own in (folder, *folder.absolute().parents) if own.exists())).close()
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise InputError(f"{folder} cannot be written: {error.strerror}.", "Name another --output_path.") from None

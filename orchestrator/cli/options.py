@@ -1,7 +1,8 @@
-"""Options that several commands share."""
+"""Defines the options that several commands share."""
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterable
 from enum import StrEnum
 from pathlib import Path
@@ -35,21 +36,26 @@ Command = Callable[..., None]
 
 def takes(build: Callable[..., Any], *, without: Iterable[str] = ()) -> Callable[[Command], Command]:
     """Replaces a command's first parameter with the flags of `build`, which makes it."""
-    flags = {name: own for name, own in inspect.signature(build).parameters.items() if name not in without}
+    flags = {name: parameter for name, parameter in inspect.signature(build).parameters.items() if name not in without}
 
     def decorate(command: Command) -> Command:
-        own = list(inspect.signature(command).parameters.values())[1:]
-        parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*flags.values(), *own)]
+        rest = list(inspect.signature(command).parameters.values())[1:]
+        parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*flags.values(), *rest)]
 
         @functools.wraps(command)
-        def with_flags(**given: Any) -> None:
-            command(build(**{name: given.pop(name) for name in flags}), **given)
+        def with_flags(**values: Any) -> None:
+            command(build(**{name: values.pop(name) for name in flags}), **values)
 
         with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return with_flags
 
     return decorate
+
+
+def is_store_named(store: Path | None) -> bool:
+    """Tells whether the user chose the store, and so could have misspelt it."""
+    return bool(store or os.environ.get("EVALSWEEP_STORE"))
 
 
 def split_commas(values: Iterable[str] | None) -> list[str]:

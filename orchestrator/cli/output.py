@@ -7,11 +7,13 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator.cli.options import Format
 from evalsweep.orchestrator.exchange.row_formats import write_csv, write_json
 from evalsweep.orchestrator.text import labelled, printable
+from evalsweep.tasks.errors import InputError
 
 Row = dict[str, Any]
 
@@ -20,27 +22,28 @@ _NARROWEST = 12
 
 
 @dataclass(frozen=True, slots=True)
-class Sheet:
-    """Rows as people read them."""
+class Table:
+    """Holds rows as text for people to read, and says how to lay them out."""
 
     cells: list[dict[str, str]]
     heading: str | None = None
-    """A column that a table shows as a heading above its rows, to save width."""
+    """This column is shown as a heading above its rows, to save width."""
     right: Sequence[str] = ()
+    """These columns are aligned to the right."""
     wrapped: Sequence[str] = ()
-    """The columns that give way in a narrow terminal."""
+    """These columns give way in a narrow terminal."""
     titles: list[dict[str, str]] | None = None
-    """The lines above the columns, in place of their names."""
+    """These lines stand above the columns, in place of their names."""
     widths: dict[str, int] | None = None
     below: str | None = None
-    """A column that a table shows under its row."""
+    """This column is shown under its row."""
 
 
-View = Callable[[list[Row]], Sheet]
+View = Callable[[list[Row]], Table]
 
 
 def print_rows(form: Format, rows: Iterable[Row], view: View) -> bool:
-    """Returns whether there were any. JSON and CSV hold every field, and are printed as the rows arrive."""
+    """Prints the rows, and returns whether there were any. JSON and CSV hold every field, and are streamed."""
     rest = iter(rows)
     if (first := next(rest, None)) is None:
         if form == Format.json:
@@ -52,14 +55,18 @@ def print_rows(form: Format, rows: Iterable[Row], view: View) -> bool:
     elif form == Format.csv:
         write_csv(sys.stdout, rows)
     else:
-        print_sheet(form, view(list(rows)))
+        print_table(form, view(list(rows)))
     return True
 
 
-def print_sheet(form: Format, sheet: Sheet) -> None:
-    cells = [{printable(name): printable(text) for name, text in row.items()} for row in sheet.cells]
+def print_table(form: Format, table: Table) -> None:
+    cells = [{printable(name): printable(text) for name, text in row.items()} for row in table.cells]
     columns = [name for name in cells[0] if any(row[name] for row in cells)]
-    print("\n".join((_markdown if form == Format.md else _table)(sheet, cells, columns)))
+    print("\n".join((_markdown if form == Format.md else _aligned)(table, cells, columns)))
+
+
+def print_error(error: InputError) -> None:
+    print(labelled("error", str(error)), file=sys.stderr)
 
 
 def print_notice(text: str) -> None:
@@ -71,26 +78,36 @@ def print_notices(notices: Iterable[str]) -> None:
         print_notice(text)
 
 
-def _markdown(sheet: Sheet, cells: list[dict[str, str]], columns: list[str]) -> Iterable[str]:
+def report_missing_store(store: Path | None) -> bool:
+    """Says on stderr if --store leads to no store, for a command that goes on without one. Returns whether it did."""
+    from evalsweep.orchestrator.history.rows import missing_store
+
+    if error := missing_store(store):
+        text = error.on_one_line()
+        print(printable(text[0].upper() + text[1:]), file=sys.stderr)
+    return error is not None
+
+
+def _markdown(table: Table, cells: list[dict[str, str]], columns: list[str]) -> Iterable[str]:
     def line(texts: Iterable[str]) -> str:
         return "| " + " | ".join(re.sub(r"([\\`*\[\]<>|&~]|\b_|_\b)", r"\\\1", text) for text in texts) + " |"
 
     yield line(columns)
-    yield f"| {' | '.join('--:' if name in sheet.right else '---' for name in columns)} |"
+    yield f"| {' | '.join('--:' if name in table.right else '---' for name in columns)} |"
     for row in cells:
         yield line(row[name] for name in columns)
 
 
-def _table(sheet: Sheet, cells: list[dict[str, str]], columns: list[str]) -> Iterable[str]:
-    """Laid out here, because rich takes seconds over the thousands of rows of a large sweep."""
-    columns = [name for name in columns if name not in (sheet.heading, sheet.below)]
-    indent = "  " if sheet.heading else ""
-    titles = [{name: name for name in columns}] if sheet.titles is None else sheet.titles
-    widths = sheet.widths or {name: max(len(row[name]) for row in (*titles, *cells)) for name in columns}
+def _aligned(table: Table, cells: list[dict[str, str]], columns: list[str]) -> Iterable[str]:
+    """Yields a table's lines for the terminal. The library rich would take seconds over a large sweep's rows."""
+    columns = [name for name in columns if name not in (table.heading, table.below)]
+    indent = "  " if table.heading else ""
+    titles = [{name: name for name in columns}] if table.titles is None else table.titles
+    widths = table.widths or {name: max(len(row[name]) for row in (*titles, *cells)) for name in columns}
     if sys.stdout.isatty():
-        yielding = [name for name in sheet.wrapped if name in widths]
+        flexible = [name for name in table.wrapped if name in widths]
         excess = len(indent) + sum(widths.values()) + GAP * (len(widths) - 1) - shutil.get_terminal_size().columns
-        while excess > 0 and yielding and widths[widest := max(yielding, key=lambda name: widths[name])] > _NARROWEST:
+        while excess > 0 and flexible and widths[widest := max(flexible, key=lambda name: widths[name])] > _NARROWEST:
             widths[widest] -= 1
             excess -= 1
 
@@ -100,21 +117,22 @@ def _table(sheet: Sheet, cells: list[dict[str, str]], columns: list[str]) -> Ite
         ]
         for texts in itertools.zip_longest(*parts, fillvalue=""):
             aligned = (
-                text.rjust(width) if name in sheet.right else text.ljust(width)
+                text.rjust(width) if name in table.right else text.ljust(width)
                 for text, (name, width) in zip(texts, widths.items(), strict=True)
             )
             yield (indent + (" " * GAP).join(aligned)).rstrip()
 
     yield from (_bold(line) for title in titles for line in lines(title))
-    for heading, rows in itertools.groupby(cells, key=lambda row: row[sheet.heading] if sheet.heading else None):
+    for heading, rows in itertools.groupby(cells, key=lambda row: row[table.heading] if table.heading else None):
         if heading:
             width = shutil.get_terminal_size().columns if sys.stdout.isatty() else len(heading)
             yield from map(_bold, textwrap.wrap(heading, width))
         for row in rows:
             yield from lines(row)
-            if sheet.below:
-                deeper, width = indent + " " * GAP, shutil.get_terminal_size().columns
-                yield from textwrap.wrap(row[sheet.below], width, initial_indent=deeper, subsequent_indent=deeper)
+            if table.below:
+                deeper = indent + " " * GAP
+                width = shutil.get_terminal_size().columns
+                yield from textwrap.wrap(row[table.below], width, initial_indent=deeper, subsequent_indent=deeper)
 
 
 def _bold(text: str) -> str:

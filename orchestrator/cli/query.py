@@ -1,6 +1,5 @@
-"""`evalsweep scores`, `samples`, `status` and `sql`."""
+"""Defines `evalsweep scores`, `samples`, `status` and `sql`."""
 
-import contextlib
 import itertools
 import sys
 from collections.abc import Iterable
@@ -37,10 +36,10 @@ def scores(
 
     if plot and (long or wanted.superseded or form != Format.table):
         raise InputError("--plot draws the current results.", "Leave out --long, --all and --format.")
-    folder, brief = store_folder(store), form in (Format.table, Format.md) and not (long or wanted.superseded)
-    rows = score_rows(folder, wanted, main=brief)
+    brief = form in (Format.table, Format.md) and not (long or wanted.superseded)
+    rows = score_rows(store_folder(store), wanted, main=brief)
     if not (brief and rows):
-        return _show(form, public(rows), views.scores, "scores", folder)
+        return _show(form, public(rows), views.scores, "scores", store)
     shown = rows if wanted.tasks else series.top_level(rows)
     if plot:
         from evalsweep.orchestrator.cli.plot import print_curves
@@ -68,13 +67,13 @@ def samples(
     """Show each sample's prompt, answer, target and score."""
     from evalsweep.orchestrator.cli import sample_views
     from evalsweep.orchestrator.history import samples as reader
-    from evalsweep.orchestrator.history.rows import reading
+    from evalsweep.orchestrator.history.rows import read_if_present
 
-    folder, only = store_folder(store), reader.Only(wrong, cut, flipped)
-    rows = reading(folder, lambda database: reader.rows(database, wanted, only))
+    only = reader.SampleFilter(wrong, cut, flipped)
+    rows = read_if_present(store_folder(store), lambda database: reader.rows(database, wanted, only))
     most = limit or (_TABLE_ROWS if form == Format.table else None)
     view = sample_views.cards if form == Format.table else sample_views.lines
-    _show(form, itertools.islice(rows, most), view, "samples", folder)
+    _show(form, itertools.islice(rows, most), view, "samples", store)
     if not limit and next(rows, None):
         print(f"These are the first {most} rows. Raise --limit, or use --format json.", file=sys.stderr)
 
@@ -90,8 +89,8 @@ def status(
     from evalsweep.orchestrator.cli import views
     from evalsweep.orchestrator.history.rows import run_rows
 
-    folder = store_folder(store)
-    _show(form, run_rows(folder, last or (_TABLE_ROWS if form == Format.table else None)), views.runs, "runs", folder)
+    most = last or (_TABLE_ROWS if form == Format.table else None)
+    _show(form, run_rows(store_folder(store), most), views.runs, "runs", store)
 
 
 def sql(
@@ -101,17 +100,15 @@ def sql(
 ) -> None:
     """Run a read-only query over the views `scores` and `runs`."""
     from evalsweep.orchestrator.cli import views
-    from evalsweep.orchestrator.store.database import Database
+    from evalsweep.orchestrator.history.rows import open_store
     from evalsweep.orchestrator.store.sql import select
     from evalsweep.tasks.scores import plain
 
-    folder = store_folder(store)
-    with contextlib.closing(Database.existing(folder)) as database:
+    with open_store(store) as database:
         names, rows = select(database, statement)
-    _show(form, (dict(zip(names, plain(row), strict=True)) for row in rows), views.anything, "rows", folder)
+    _show(form, (dict(zip(names, plain(row), strict=True)) for row in rows), views.anything, "rows", store)
 
 
-def _show(form: Format, rows: Iterable[dict[str, Any]], view: output.View, what: str, folder: Path) -> None:
-    if not output.print_rows(form, rows, view):
-        found = f"No such {what} in {folder}." if folder.exists() else f"There is no store at {folder}; see --store."
-        print(found, file=sys.stderr)
+def _show(form: Format, rows: Iterable[dict[str, Any]], view: output.View, what: str, store: Path | None) -> None:
+    if not output.print_rows(form, rows, view) and not output.report_missing_store(store):
+        print(f"No such {what} in {store_folder(store)}.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""`evalsweep rescore`."""
+"""Defines `evalsweep rescore`."""
 
 import contextlib
 import sys
@@ -10,7 +10,7 @@ from typer import Option
 from evalsweep.orchestrator.cli import output, views
 from evalsweep.orchestrator.cli.filter_flags import Checkpoints, Models
 from evalsweep.orchestrator.cli.options import Format, FormatOption, IncludePathOption, StoreOption, split_commas
-from evalsweep.orchestrator.store import new_log, store_folder
+from evalsweep.orchestrator.store import new_log
 from evalsweep.orchestrator.text import listed
 from evalsweep.tasks.errors import InputError
 
@@ -32,40 +32,47 @@ def rescore(
 ) -> None:
     """Score stored responses again, after a task's filter or metric has changed. It needs no checkpoint."""
     from evalsweep.orchestrator.driver.display import Display
+    from evalsweep.orchestrator.history.rows import open_store
     from evalsweep.orchestrator.outcome import Problems
     from evalsweep.orchestrator.scoring.rescoring import Rescorer
     from evalsweep.orchestrator.store import queries, runs, upkeep
-    from evalsweep.orchestrator.store.database import Database
     from evalsweep.orchestrator.store.filter import Filter
     from evalsweep.orchestrator.task_process import TaskProcess
     from evalsweep.tasks.catalog import HARNESS, Catalog, check_supported
     from evalsweep.tasks.definitions import leaves, with_members
     from evalsweep.workers import devices
 
-    folder, catalog, problems = store_folder(store), Catalog(include_path or ()), Problems()
+    catalog = Catalog(include_path or ())
+    problems = Problems()
     with contextlib.ExitStack() as resources:
-        database = resources.enter_context(contextlib.closing(Database.existing(folder)))
+        database = resources.enter_context(open_store(store))
         display = resources.enter_context(Display())
         stored = upkeep.named(database, Filter(model or (), checkpoint or ()), superseded_only=False)
         stored = [row for row in stored if not row.source and "speed" not in row.options]
-        found = [own for name in split_commas(task) for own in catalog.resolve(name)]
-        for own in found:
-            for leaf in leaves(own):
+        if task:
+            definitions = [definition for name in split_commas(task) for definition in catalog.resolve(name)]
+            for leaf in (leaf for definition in definitions for leaf in leaves(definition)):
                 check_supported(leaf, allow_code_execution=allow_code_execution)
-        for name in [] if task else sorted({row.task for row in stored}):
-            for spelling in (name, HARNESS + name):
-                with contextlib.suppress(InputError):
-                    for own in catalog.resolve(spelling):
-                        if allow_code_execution or not any(leaf.config.get("unsafe_code") for leaf in leaves(own)):
-                            found.append(own)
-        named = [part for own in found for part in with_members(own)]
-        names = {own.name for own in named}
+        else:
+            definitions = []
+            for name in sorted({row.task for row in stored}):
+                for spelling in (name, HARNESS + name):
+                    with contextlib.suppress(InputError):
+                        definitions += catalog.resolve(spelling)
+            if not allow_code_execution:
+                definitions = [
+                    definition
+                    for definition in definitions
+                    if not any(leaf.config.get("unsafe_code") for leaf in leaves(definition))
+                ]
+        named = [part for definition in definitions for part in with_members(definition)]
+        names = {part.name for part in named}
         if not task and (others := sorted({row.task for row in stored} - names)):
             display.notice(f"left out: {listed(others)}. They need -t FILE, --include-path or --allow-code-execution.")
         if not (stored := [row for row in stored if row.task in names]):
             raise InputError("no result matches.", "`evalsweep scores` lists them.")
 
-        log = new_log(folder)
+        log = new_log(database.folder)
         process = resources.enter_context(contextlib.closing(TaskProcess(log, trust_remote_code=trust_remote_code)))
         spec = {"rescore": True, "tasks": [{"name": name} for name in sorted({row.task for row in stored})]}
         run = runs.start(database, spec, devices.versions(), devices.hardware(), forced=False)

@@ -1,4 +1,4 @@
-"""`evalsweep run` and `prepare`."""
+"""Defines `evalsweep run` and `prepare`."""
 
 import json
 import sys
@@ -48,6 +48,7 @@ def prepare(sweep: "Sweep", store: StoreOption = None, as_json: JsonOption = Fal
 
 
 def execute(sweep: "Sweep", store: Path | None, mode: "Mode", *, force: bool) -> tuple["Outcome", int | None]:
+    """Runs the sweep with a display, and returns its outcome and the signal that interrupted it, if any."""
     from evalsweep.orchestrator.api import Run
     from evalsweep.orchestrator.driver.display import Display
     from evalsweep.orchestrator.store import store_folder
@@ -62,7 +63,7 @@ def execute(sweep: "Sweep", store: Path | None, mode: "Mode", *, force: bool) ->
 
 
 def finish(outcome: "Outcome", signal: int | None, *, as_json: bool) -> None:
-
+    """Prints the outcome, and exits with its status."""
     if as_json:
         print(json.dumps(outcome.as_json()))
     elif outcome.status == "dry-run":
@@ -87,6 +88,7 @@ def _fallbacks(outcome: "Outcome") -> list[str]:
 
 def _summary(outcome: "Outcome") -> str:
     requests, tokens, seconds = outcome.requests, outcome.tokens, outcome.seconds
+    problems = f" {len(outcome.problems)} problem(s) are listed above." if outcome.problems else ""
     if outcome.status == "dry-run":
         counts = f"dry run: {requests.pending:,} of {requests.total:,} requests are pending"
         if not requests.pending:
@@ -100,14 +102,12 @@ def _summary(outcome: "Outcome") -> str:
         return f"{counts}, with about {tokens.pending:,} tokens. {cost}."
     if outcome.status == "prepared":
         ready = "The rest is ready" if outcome.problems else "`run` with the same sweep and store needs no network"
-        problems = f" {len(outcome.problems)} problem(s) are listed above." if outcome.problems else ""
         return f"prepared: {requests.total:,} requests.{problems} {ready}."
     if outcome.status == "interrupted":
         saved = f"{requests.done:,} of {requests.total:,} requests are saved" if requests.total else "nothing is lost"
         return f"interrupted: {saved}. Run the same command to resume."
     counts = f"{requests.computed:,} requests computed, {requests.reused:,} reused"
     failed = f", {requests.failed:,} failed" if requests.failed else ""
-    problems = f" {len(outcome.problems)} problem(s) are listed above." if outcome.problems else ""
     summary = f"{outcome.status}: {counts}{failed}, in {duration(seconds['total'])}.{problems}"
     if not requests.computed:
         return summary

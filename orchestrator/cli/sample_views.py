@@ -1,8 +1,8 @@
-"""How `samples` shows its rows."""
+"""Lays out the rows of `evalsweep samples`."""
 
 from typing import Any
 
-from evalsweep.orchestrator.cli.output import Row, Sheet
+from evalsweep.orchestrator.cli.output import Row, Table
 from evalsweep.orchestrator.history import excerpts
 from evalsweep.orchestrator.history.series import checkpoint_name
 
@@ -10,12 +10,11 @@ _EXCERPT = 240
 
 
 def _fields(row: Row) -> dict[str, str]:
-    capped = any(own["finish_reason"] == "length" for own in row["requests"])
-    truncated = any(own["truncated"] for own in row["requests"])
+    capped = any(request["finish_reason"] == "length" for request in row["requests"])
+    truncated = any(request["truncated"] for request in row["requests"])
     notes: list[Any] = [row["flip"], capped and "ran out of budget", truncated and "prompt cut"]
-    extracted = (
-        row["filtered"] if isinstance(row["responses"][0], str) and row["filtered"] != row["responses"] else None
-    )
+    is_extracted = isinstance(row["responses"][0], str) and row["filtered"] != row["responses"]
+    extracted = row["filtered"] if is_extracted else None
     return {
         "prompt": excerpts.end(row["prompt"], _EXCERPT),
         "answer": excerpts.start(excerpts.response(row), _EXCERPT),
@@ -30,16 +29,16 @@ def _title(row: Row) -> str:
     return f"{checkpoint_name(row)}, {row['task']} ({row['variant'][:6]}), doc {row['doc_id']}{filtered}"
 
 
-def cards(rows: list[Row]) -> Sheet:
-    """A few lines for each, since texts side by side do not fit a terminal."""
+def cards(rows: list[Row]) -> Table:
+    """Gives each sample a few lines, since texts side by side do not fit a terminal."""
     cells = [
         {"sample": _title(row), "field": name, "text": text}
         for row in rows
         for name, text in _fields(row).items()
         if text or name == "answer"
     ]
-    return Sheet(cells, "sample", wrapped=("text",), titles=[])
+    return Table(cells, "sample", wrapped=("text",), titles=[])
 
 
-def lines(rows: list[Row]) -> Sheet:
-    return Sheet([{"sample": _title(row), **_fields(row)} for row in rows])
+def lines(rows: list[Row]) -> Table:
+    return Table([{"sample": _title(row), **_fields(row)} for row in rows])

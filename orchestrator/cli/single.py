@@ -1,4 +1,4 @@
-"""`evalsweep generate` and `speed`."""
+"""Defines `evalsweep generate` and `speed`."""
 
 import contextlib
 import json
@@ -11,10 +11,18 @@ import typer
 from typer import Option
 
 from evalsweep.orchestrator.cli import output, sweep_flags
-from evalsweep.orchestrator.cli.options import Format, FormatOption, StoreOption, TagOption, split_commas, takes
-from evalsweep.orchestrator.cli.output import Row, Sheet
+from evalsweep.orchestrator.cli.options import (
+    Format,
+    FormatOption,
+    StoreOption,
+    TagOption,
+    is_store_named,
+    split_commas,
+    takes,
+)
+from evalsweep.orchestrator.cli.output import Row, Table
 from evalsweep.orchestrator.store import new_log, store_folder
-from evalsweep.orchestrator.text import labelled, listed, printable
+from evalsweep.orchestrator.text import listed, printable
 from evalsweep.tasks.errors import InputError
 
 if TYPE_CHECKING:
@@ -43,12 +51,11 @@ def named_checkpoints(
     settings = {"model": model, "tokenizer": tokenizer, "base": base, "engine": engine or "auto"}
     rest = {"engine_args": parse_pairs("--engine-arg", engine_arg or ()), "trust_remote_code": trust_remote_code}
     entries = [Entry(checkpoint_entry(path=path, **settings, **rest)) for path in checkpoint]
-    found = distinct(
-        [own for entry in entries for own in sorted(entry.find([]), key=lambda own: own.checkpoint.place())]
-    )
-    if found[1:] and entries[0].spec.engine == "server":
+    listings = (sorted(entry.find([]), key=lambda candidate: candidate.checkpoint.place()) for entry in entries)
+    candidates = distinct([candidate for listing in listings for candidate in listing])
+    if candidates[1:] and entries[0].spec.engine == "server":
         raise InputError("a server has one checkpoint at a time, and -c names several.", "Name the one that it serves.")
-    return found
+    return candidates
 
 
 @takes(named_checkpoints, without=["model"])
@@ -67,7 +74,7 @@ def generate(
     store: StoreOption = None,
 ) -> None:
     """Stream one answer of one checkpoint, with its token counts and rates. No result is stored."""
-    from evalsweep.orchestrator.single.process import Trial, passing_store
+    from evalsweep.orchestrator.single.process import EngineProcess, temporary_store
     from evalsweep.orchestrator.store.database import Database
     from evalsweep.orchestrator.sweep.sweep_file import parse_pairs
     from evalsweep.tasks.options import resolve_sampling
@@ -76,39 +83,47 @@ def generate(
     if (text := _prompt(prompt, prompt_file)) is None:
         raise InputError("no prompt is given.", "Give one with --prompt or --prompt-file.")
     if candidates[1:]:
-        raise InputError(f"-c names {listed([own.checkpoint.label for own in candidates])}.", "Name one checkpoint.")
-    sampling = resolve_sampling(
-        {}, parse_pairs("--gen", gen or ()) | ({"max_gen_toks": max_tokens} if max_tokens else {})
-    )
-    before = [{"role": "system", "content": system}] if system else []
-    messages = before if chat or think is not None else None
-    text = text if messages is not None else (system or "") + text
-    asked = Request("generate_until", text, sampling=sampling, seed=seed if sampling.temperature else None)
+        labels = [candidate.checkpoint.label for candidate in candidates]
+        raise InputError(f"-c names {listed(labels)}.", "Name one checkpoint.")
+    budget = {"max_gen_toks": max_tokens} if max_tokens else {}
+    sampling = resolve_sampling({}, parse_pairs("--gen", gen or ()) | budget)
+    messages = None
+    if chat or think is not None:
+        messages = [{"role": "system", "content": system}] if system else []
+    else:
+        text = (system or "") + text
+    unfitted = Request("generate_until", text, sampling=sampling, seed=seed if sampling.temperature else None)
     with contextlib.ExitStack() as resources:
         # A store remembers what was read of the checkpoint, but a look at an answer should leave none behind.
         if Database.exists(folder := store_folder(store)):
-            database, log = resources.enter_context(contextlib.closing(Database(folder, create=True))), new_log(folder)
+            database = resources.enter_context(contextlib.closing(Database(folder, create=True)))
+            log = new_log(folder)
         else:
-            database, log = resources.enter_context(passing_store())
-        trial = resources.enter_context(contextlib.closing(Trial(candidates[0], database, log, output.print_notice)))
-        request, ids = trial.render(asked, messages, think)
+            if is_store_named(store):
+                output.report_missing_store(store)
+            database, log = resources.enter_context(temporary_store())
+        process = resources.enter_context(
+            contextlib.closing(EngineProcess(candidates[0], database, log, output.print_notice))
+        )
+        request, ids = process.render(unfitted, messages, think)
         if request.sampling and request.sampling != sampling:
             output.print_notice(
-                f"the window of {trial.window:,} leaves room for {request.sampling.max_tokens:,} tokens of answer."
+                f"the window of {process.window:,} leaves room for {request.sampling.max_tokens:,} tokens of answer."
             )
-        trial.load(len(ids) + sampling.max_tokens)
+        process.load(len(ids) + sampling.max_tokens)
         shown = ""
-        for reply in trial.stream(request):
+        for reply in process.stream(request):
             if not as_json and reply.text.startswith(shown):
                 _show(reply.text[len(shown) :])
                 shown = reply.text
-    is_exact = trial.job.limits.counts and len(ids) == reply.prompt_tokens
-    found = _outcome(reply) | {"engine": trial.job.engine.name, "prompt": request.prompt}
-    found |= {"prompt_ids": ids if is_exact else None, "ids": reply.ids or None} if show_tokens else {}
+    is_exact = process.job.limits.counts and len(ids) == reply.prompt_tokens
+    outcome = _outcome(reply) | {"engine": process.job.engine.name, "prompt": request.prompt}
+    if show_tokens:
+        outcome |= {"prompt_ids": ids if is_exact else None, "ids": reply.ids or None}
     if as_json:
-        return print(json.dumps(found))
+        return print(json.dumps(outcome))
     _show("\n" if shown == reply.text else f"\n\nThe server began again:\n{reply.text}\n")
-    return print(*_summary(found), sep="\n", file=sys.stderr)
+    return print(*_summary(outcome), sep="\n", file=sys.stderr)
 
 
 @takes(named_checkpoints)
@@ -127,32 +142,37 @@ def speed(
     store: StoreOption = None,
 ) -> None:
     """Time prompts and answers, one at a time, cold and cached. The figures are stored beside the scores."""
-    from evalsweep.orchestrator.single.speed import Load, Meter
+    from evalsweep.orchestrator.single.speed import SpeedCase, SpeedRun
     from evalsweep.orchestrator.store.database import Database
 
-    sizes = [re.fullmatch(r"([1-9]\d{0,6}) ?\+ ?(\d{1,6})", own) for own in split_commas(size)]
-    if not all(own and int(own[1]) >= 16 and int(own[2]) >= 2 for own in sizes):
-        raise InputError(
-            "--size takes a prompt of 16 tokens or more, and an answer of 2 or more.", "Write it as 512+64."
-        )
-    loads = [Load(int(own[1]), int(own[2])) for own in sizes if own]
-    loads += [] if (text := _prompt(prompt, prompt_file)) is None else [Load(text, max_tokens)]
+    cases = [SpeedCase(*_parse_size(text)) for text in split_commas(size)]
+    if (text := _prompt(prompt, prompt_file)) is not None:
+        cases.append(SpeedCase(text, max_tokens))
     rows: list[Row] = []
     with (
         contextlib.closing(Database(store_folder(store), create=True)) as database,
-        contextlib.closing(Meter(database, hardware, split_commas(tag), output.print_notice)) as meter,
+        contextlib.closing(SpeedRun(database, hardware, split_commas(tag), output.print_notice)) as speed_run,
     ):
         for candidate in candidates:
             try:
-                rows += meter.time(candidate, loads, runs, lambda text: print(printable(text), file=sys.stderr))
+                rows += speed_run.time(candidate, cases, runs, lambda text: print(printable(text), file=sys.stderr))
             except InputError as error:
-                meter.problems.append(str(error))
-                print(labelled("error", str(error)), file=sys.stderr)
+                speed_run.problems.append(error)
+                output.print_error(error)
     output.print_rows(form, rows, _timings)
     if rows and form in (Format.table, Format.md):
         machines = " and ".join(dict.fromkeys(row["hardware"] for row in rows))
         print(printable(f"Medians of {runs}, with the lowest and the highest, on {machines}."), file=sys.stderr)
-    raise typer.Exit(0 if not meter.problems else 1 if rows else 2)
+    if speed_run.problems:
+        raise typer.Exit(1 if rows else 2)
+
+
+def _parse_size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d{0,6}) ?\+ ?(\d{1,6})", text)
+    if not match or int(match[1]) < 16 or int(match[2]) < 2:
+        cause = "--size takes a prompt of 16 tokens or more, and an answer of 2 or more."
+        raise InputError(cause, "Write it as 512+64.")
+    return int(match[1]), int(match[2])
 
 
 def _prompt(text: str | None, file: Path | None) -> str | None:
@@ -164,32 +184,36 @@ def _prompt(text: str | None, file: Path | None) -> str | None:
 
 
 def _show(text: str) -> None:
-    print("".join(own if own in "\n\t" else printable(own) for own in text), end="", flush=True)
+    print("".join(char if char in "\n\t" else printable(char) for char in text), end="", flush=True)
 
 
 def _outcome(reply: "Reply") -> dict[str, Any]:
-    found: Row = {"text": reply.text, "finish_reason": reply.finish_reason, "prompt_tokens": reply.prompt_tokens}
-    found |= {"generated_tokens": reply.tokens, "first_token_s": reply.first_token_seconds}
-    return found | {"prompt_per_s": reply.prompt_rate, "generated_per_s": reply.rate}
+    outcome: Row = {"text": reply.text, "finish_reason": reply.finish_reason, "prompt_tokens": reply.prompt_tokens}
+    outcome |= {"generated_tokens": reply.tokens, "first_token_s": reply.first_token_seconds}
+    return outcome | {"prompt_per_s": reply.prompt_rate, "generated_per_s": reply.rate}
 
 
 def _short(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
-def _summary(found: Row) -> list[str]:
+def _summary(outcome: Row) -> list[str]:
     def part(kind: str) -> str:
-        rate = found[f"{kind}_per_s"]
+        rate = outcome[f"{kind}_per_s"]
         return f"{found[f'{kind}_tokens']:,} {kind} tokens{f' at {_short(rate)}/s' if rate else ''}"
 
-    first = f", the first after {_short(found['first_token_s'])} s" if found["first_token_s"] else ""
-    why = "its budget ran out (length)" if found["finish_reason"] == "length" else "an end token or stop string (stop)"
+    first = f", the first after {_short(outcome['first_token_s'])} s" if outcome["first_token_s"] else ""
+    why = (
+        "its budget ran out (length)" if outcome["finish_reason"] == "length" else "an end token or stop string (stop)"
+    )
     names = {"prompt_ids": "prompt ids", "ids": "answer ids"}
-    ids = [f"{shown}: {found[name] or 'not given by the server'}" for name, shown in names.items() if name in found]
-    return [f"{found['engine']}: {part('prompt')}; {part('generated')}{first}.", f"ended by: {why}.", *ids]
+    ids = [f"{shown}: {outcome[name] or 'not given by the server'}" for name, shown in names.items() if name in outcome]
+    return [f"{outcome['engine']}: {part('prompt')}; {part('generated')}{first}.", f"ended by: {why}.", *ids]
 
 
-def _timings(rows: list[Row]) -> Sheet:
+def _timings(rows: list[Row]) -> Table:
     def cell(row: Row, name: str) -> str:
         if row[name] is None:
             return "n/a"
@@ -206,4 +230,4 @@ def _timings(rows: list[Row]) -> Sheet:
         | {title: cell(row, name) for title, name in figures.items()}
         for row in rows
     ]
-    return Sheet(cells, "checkpoint", right=list(figures))
+    return Table(cells, "checkpoint", right=list(figures))

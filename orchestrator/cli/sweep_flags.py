@@ -1,4 +1,4 @@
-"""The flags that make a sweep, for the commands that take one."""
+"""Defines the flags that make a sweep, for the commands that take one."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -157,8 +157,8 @@ def _sweep(
         "data_dir": data_dir,
         "include_path": include_path or None,
     }
-    given = {name: value for name, value in flags.items() if value is not None}
-    return Sweep.load(sweep_file, **given) if sweep_file else Sweep(**given)
+    settings = {name: value for name, value in flags.items() if value is not None}
+    return Sweep.load(sweep_file, **settings) if sweep_file else Sweep(**settings)
 
 
 takes_sweep = takes(_sweep)

@@ -1,4 +1,4 @@
-"""`evalsweep tasks`."""
+"""Defines `evalsweep tasks`."""
 
 import fnmatch
 import sys
@@ -8,7 +8,6 @@ import typer
 
 from evalsweep.orchestrator.cli import output, views
 from evalsweep.orchestrator.cli.options import Format, FormatOption, IncludePathOption, StoreOption
-from evalsweep.orchestrator.text import labelled
 
 
 def tasks(
@@ -24,8 +23,7 @@ def tasks(
     from evalsweep.tasks.catalog import Catalog
 
     catalog = Catalog(include_path or ())
-    for fault in catalog.faults:
-        print(labelled("notice", fault), file=sys.stderr)
+    output.print_notices(catalog.faults)
     glob = pattern.lower() if set(pattern) & set("*?[") else f"*{pattern.lower()}*"
     rows = [
         {

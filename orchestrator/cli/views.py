@@ -1,14 +1,14 @@
-"""What each command's table shows of its rows."""
+"""Chooses what each command's table shows of its rows."""
 
 import datetime
 
-from evalsweep.orchestrator.cli.output import Row, Sheet
+from evalsweep.orchestrator.cli.output import Row, Table
 from evalsweep.orchestrator.history import excerpts, series
 from evalsweep.orchestrator.history.series import checkpoint_name
 from evalsweep.orchestrator.text import describe_options, duration, figure, listed, size
 
 
-def scores(rows: list[Row]) -> Sheet:
+def scores(rows: list[Row]) -> Table:
     names = series.Names(rows)
     cells = [
         {
@@ -22,19 +22,21 @@ def scores(rows: list[Row]) -> Sheet:
         }
         for row in rows
     ]
-    return Sheet(cells, "checkpoint", right=("value", "stderr", "n"), wrapped=("task", "metric", "notes"))
+    return Table(cells, "checkpoint", right=("value", "stderr", "n"), wrapped=("task", "metric", "notes"))
 
 
-def anything(rows: list[Row]) -> Sheet:
+def anything(rows: list[Row]) -> Table:
     def shown(value: object) -> str:
-        return "NULL" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+        if value is None:
+            return "NULL"
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
 
     texts = [name for name in rows[0] if any(isinstance(row[name], str) for row in rows)]
     cells = [{name: shown(value) for name, value in row.items()} for row in rows]
-    return Sheet(cells, right=[name for name in rows[0] if name not in texts], wrapped=texts)
+    return Table(cells, right=[name for name in rows[0] if name not in texts], wrapped=texts)
 
 
-def plan(rows: list[Row]) -> Sheet:
+def plan(rows: list[Row]) -> Table:
     cells = [
         {
             "checkpoint": f"{checkpoint_name(row)} on {row['engine']}",
@@ -46,14 +48,15 @@ def plan(rows: list[Row]) -> Sheet:
         }
         for row in rows
     ]
-    return Sheet(cells, "checkpoint", right=("to compute",), wrapped=("options", "changed"))
+    return Table(cells, "checkpoint", right=("to compute",), wrapped=("options", "changed"))
 
 
-def runs(rows: list[Row]) -> Sheet:
+def runs(rows: list[Row]) -> Table:
     cells = []
     for row in rows:
         started, updated = (datetime.datetime.fromisoformat(row[name]) for name in ("started_at", "updated_at"))
-        workers = [f"{own['node']}:{own['pid']} {own['checkpoint'] or 'idle'}" for own in row["workers"]]
+        workers = [f"{worker['node']}:{worker['pid']} {worker['checkpoint'] or 'idle'}" for worker in row["workers"]]
+        # The store keeps a problem as text, whose first line is its cause.
         problems = [problem.partition("\n")[0] for problem in row["problems"][:3]]
         gaps = {
             state: [checkpoint_name(gap) for gap in row["gaps"] if gap["state"] == state]
@@ -71,18 +74,18 @@ def runs(rows: list[Row]) -> Sheet:
                 "details": "; ".join([*workers, *missing, *problems]),
             }
         )
-    return Sheet(cells, right=("id", "time", "requests"), wrapped=("tasks", "details"))
+    return Table(cells, right=("id", "time", "requests"), wrapped=("tasks", "details"))
 
 
-def findings(rows: list[Row]) -> Sheet:
-    return Sheet(rows, wrapped=("detail",))
+def checks(rows: list[Row]) -> Table:
+    return Table(rows, wrapped=("detail",))
 
 
-def garbage(rows: list[Row]) -> Sheet:
+def garbage(rows: list[Row]) -> Table:
     cells = [{"kind": row["kind"], "what": row["name"], "size": size(row["bytes"])} for row in rows]
-    return Sheet(cells, right=("size",), wrapped=("what",))
+    return Table(cells, right=("size",), wrapped=("what",))
 
 
-def tasks(rows: list[Row]) -> Sheet:
+def tasks(rows: list[Row]) -> Table:
     names = {"name": "name", "kind": "kind", "output": "output_type", "refused": "refused"}
-    return Sheet([{shown: row.get(name) or "" for shown, name in names.items()} for row in rows], wrapped=("refused",))
+    return Table([{shown: row.get(name) or "" for shown, name in names.items()} for row in rows], wrapped=("refused",))

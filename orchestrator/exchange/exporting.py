@@ -35,39 +35,37 @@ def to_files(
     if target and form == "lm-eval":
         yield from _as_lm_eval(database, _scores(database, wanted), target, samples=samples)
         return
-    rows = sample_reader.rows(database, wanted, sample_reader.Only()) if samples else None
-    if rows and (first := next(rows, None)) is None:
-        raise InputError("no samples match.", "`evalsweep samples` lists them.")
-    every = itertools.chain([first], rows) if rows and first else queries.public(_scores(database, wanted))
+    rows = _samples(database, wanted) if samples else queries.public(_scores(database, wanted))
     write = row_formats.write_csv if form == "csv" else row_formats.write_json
     if not target:
-        write(sys.stdout, every)
+        write(sys.stdout, rows)
         return
     with users_file(target) as stream:
         if form == "parquet":
-            _write_parquet(stream, every, sample_reader.COLUMNS if samples else queries.SCORE_COLUMNS)
+            _write_parquet(stream, rows, sample_reader.COLUMNS if samples else queries.SCORE_COLUMNS)
         else:
             # Without the mark, Excel reads UTF-8 as the local code page.
             text = io.TextIOWrapper(stream, "utf-8-sig" if form == "csv" else "utf-8", "backslashreplace", newline="")
-            write(text, every)
+            write(text, rows)
             text.detach()
     yield target
 
 
-def to_trackers(database: Database, wanted: Filter, targets: Sequence[str]) -> tuple[int, list[str]]:
-    """Returns how many scores there were, and what failed."""
-    from evalsweep.orchestrator.trackers.feeding import Tracking
+def to_trackers(database: Database, wanted: Filter, targets: Sequence[str]) -> tuple[int, list[InputError]]:
+    """Returns how many scores there were, and each distinct failure."""
+    from evalsweep.orchestrator.trackers.feeding import TrackerFeeds
 
     for target in targets:
         try:
             Target.parse(target)
         except ValueError as error:
             raise InputError(f"--to cannot be '{target}'.", f"{str(error)[0].upper()}{str(error)[1:]}.") from None
-    rows, faults = _scores(database, wanted), list[str]()
-    tracking = Tracking(targets, new_log(database.folder), faults.append)
-    tracking.send(rows)
-    tracking.finish(_TRACKER_SECONDS)
-    return len(rows), list(dict.fromkeys(faults))
+    rows = _scores(database, wanted)
+    errors: list[InputError] = []
+    feeds = TrackerFeeds(targets, new_log(database.folder), errors.append)
+    feeds.send(rows)
+    feeds.finish(_TRACKER_SECONDS)
+    return len(rows), list({str(error): error for error in errors}.values())
 
 
 def _scores(database: Database, wanted: Filter) -> list[Row]:
@@ -76,52 +74,60 @@ def _scores(database: Database, wanted: Filter) -> list[Row]:
     return rows
 
 
+def _samples(database: Database, wanted: Filter) -> Iterable[Row]:
+    rows = sample_reader.rows(database, wanted, sample_reader.SampleFilter())
+    if (first := next(rows, None)) is None:
+        raise InputError("no samples match.", "`evalsweep samples` lists them.")
+    return itertools.chain([first], rows)
+
+
 def _write_parquet(stream: BinaryIO, rows: Iterable[Row], columns: Mapping[str, type]) -> None:
     import pyarrow.parquet as pq
 
     rest = iter(rows)
     with pq.ParquetWriter(stream, as_table([], columns).schema, compression="zstd") as writer:
-        while some := list(itertools.islice(rest, _ROW_GROUP)):
-            writer.write_table(as_table(some, columns))
+        while batch := list(itertools.islice(rest, _ROW_GROUP)):
+            writer.write_table(as_table(batch, columns))
 
 
 def _as_lm_eval(database: Database, rows: Sequence[Row], folder: Path, *, samples: bool) -> Iterator[Path]:
     members = functools.partial(queries.members, database, wanted=Filter())
-    for own in series.grouped((row for row in rows if not series.is_speed(row)), series.subject).values():
-        first = own[0]
+    for scores in series.grouped((row for row in rows if not series.is_speed(row)), series.subject).values():
+        first = scores[0]
         name, at, revision = first["path"].rpartition("@")
         is_hub = at and not Path(first["path"]).is_absolute()
         arguments = {"pretrained": name, "revision": revision} if is_hub else {"pretrained": first["path"]}
         arguments |= {"dtype": first["dtype"]} if first["dtype"] else {}
-        for layer in _layers(own):
-            entries = {row["task"]: _entry(row, members(row) if row["members"] else []) for row in layer}
+        for file_rows in _split_into_files(scores):
+            entries = {row["task"]: _entry(row, members(row) if row["members"] else []) for row in file_rows}
             # Only RULER's limit cannot be told from its counts.
-            limits = [row["limit"] for row in [row for row in layer if row["length"]] or layer if row["limit"]]
-            about = {"model": first["engine"], "model_args": arguments, "limit": max(limits, default=None)}
+            ruler_rows = [row for row in file_rows if row["length"]]
+            limits = [row["limit"] for row in ruler_rows or file_rows if row["limit"]]
+            config = {"model": first["engine"], "model_args": arguments, "limit": max(limits, default=None)}
             store = database.folder if samples else None
-            yield lm_eval_files.write(folder, about, list(entries.values()), layer, store, is_folder=True)
+            yield lm_eval_files.write(folder, config, list(entries.values()), file_rows, store, is_folder=True)
 
 
-def _entry(row: Row, members: Sequence[Row]) -> lm_eval_files.Entry:
+def _entry(row: Row, members: Sequence[Row]) -> lm_eval_files.TaskEntry:
     if row["members"]:
-        return lm_eval_files.Entry(row["task"], members=list(dict.fromkeys(own["task"] for own in members)))
+        return lm_eval_files.TaskEntry(row["task"], members=list(dict.fromkeys(member["task"] for member in members)))
     # The variant stands for the definition, which the store does not hold.
-    return lm_eval_files.Entry(row["task"], config={"task": row["task"], "metadata": {"evalsweep": row["variant"]}})
+    return lm_eval_files.TaskEntry(row["task"], config={"task": row["task"], "metadata": {"evalsweep": row["variant"]}})
 
 
-def _layers(rows: Sequence[Row]) -> list[list[Row]]:
-    """A file of lm-eval's holds one result per task, but for RULER's lengths. So each further variant needs another."""
-    layers: list[dict[str, list[Row]]] = []
+def _split_into_files(rows: Sequence[Row]) -> list[list[Row]]:
+    """Gives each further variant another file, since lm-eval's holds one result a task, but for RULER's lengths."""
+    files: list[dict[str, list[Row]]] = []
     by_options = series.grouped(rows, lambda row: (row["limit"] is not None, row["options"].get("fewshot") or 0))
     for _, alike in sorted(by_options.items()):
         for result in series.grouped(alike, lambda row: row["id"]).values():
             task = result[0]["task"]
-            fits = (own for own in layers if all(_is_other_length(row, result[0]) for row in own.get(task, ())))
-            fits = (own for own in fits if _has_one_ruler_limit([*itertools.chain(*own.values()), result[0]]))
-            if (layer := next(fits, None)) is None:
-                layers.append(layer := {})
-            layer.setdefault(task, []).extend(result)
-    return [[row for own in layer.values() for row in own] for layer in layers]
+            fits = (file for file in files if all(_is_other_length(row, result[0]) for row in file.get(task, ())))
+            fits = (file for file in fits if _has_one_ruler_limit([*itertools.chain(*file.values()), result[0]]))
+            if (chosen := next(fits, None)) is None:
+                files.append(chosen := {})
+            chosen.setdefault(task, []).extend(result)
+    return [[row for scores in file.values() for row in scores] for file in files]
 
 
 def _has_one_ruler_limit(rows: Sequence[Row]) -> bool:

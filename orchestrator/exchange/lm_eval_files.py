@@ -19,32 +19,32 @@ from evalsweep.workers.devices import version
 _PARTS = ("results", "groups", "group_subtasks", "configs", "versions", "n-shot", "higher_is_better", "n-samples")
 
 
-class Entry(NamedTuple):
-    """A task or a group, as lm-eval describes it."""
+class TaskEntry(NamedTuple):
+    """Describes a task or a group as lm-eval does."""
 
     name: str
     members: list[str] | None = None
     config: Mapping[str, Any] = {}
 
     @classmethod
-    def of(cls, found: Task | Group) -> Self:
-        if isinstance(found, Group):
-            return cls(found.name, [member.name for member in found.members])
-        return cls(found.name, config=walk(found.config, Function, lambda code: code.name))
+    def of(cls, definition: Task | Group) -> Self:
+        if isinstance(definition, Group):
+            return cls(definition.name, [member.name for member in definition.members])
+        return cls(definition.name, config=walk(definition.config, Function, lambda code: code.name))
 
 
 def write(
     target: Path,
-    about: Mapping[str, Any],
-    found: Sequence[Entry],
+    config: Mapping[str, Any],
+    entries: Sequence[TaskEntry],
     scores: Sequence[Row],
     store: Path | None,
     *,
     is_folder: bool = False,
 ) -> Path:
-    """`about` is lm-eval's `config`. The samples are written too if `store` is given."""
+    """Returns the path of the results file. `config` is lm-eval's field. With a `store`, samples are written too."""
     results = [row for row in series.leading(scores) if row["file"]]
-    name = str(about["model_args"].get("peft") or about["model_args"]["pretrained"])
+    name = str(config["model_args"].get("peft") or config["model_args"]["pretrained"])
     folder_name = re.sub(r"[\"<>:/|\\?*\[\]]+", "__", name)
     date = datetime.datetime.now().isoformat(timespec="microseconds").replace(":", "-")
     is_file = target.suffix == ".json" and not is_folder
@@ -52,22 +52,23 @@ def write(
     hashes = {}
     for task in dict.fromkeys(result["task"] for result in results) if store else ():
         assert store
-        content, first = hashlib.sha256(), 0
+        content = hashlib.sha256()
+        first = 0
         with durably(folder / f"samples_{task.replace('/', '__')}_{date}.jsonl") as stream:
-            for result in (own for own in results if own["task"] == task):
+            for result in (result for result in results if result["task"] == task):
                 for sample in _samples(store, result, first):
                     content.update("".join(sample[f"{part}_hash"] for part in ("doc", "prompt", "target")).encode())
                     stream.write(json.dumps(sample).encode() + b"\n")
                 first += result["total"] or 0  # RULER's lengths follow one another.
         hashes[task] = content.hexdigest()
-    summary = _summary(found, scores) | {
-        "config": about,
+    summary = _summary(entries, scores) | {
+        "config": config,
         "git_hash": None,
         "date": time.time(),
         "lm_eval_version": version("lm_eval"),
         "evalsweep_version": version("evalsweep"),
         "task_hashes": hashes,
-        "model_source": about["model"],
+        "model_source": config["model"],
         "model_name": name,
         "model_name_sanitized": folder_name,
     }
@@ -77,31 +78,35 @@ def write(
     return path
 
 
-def _summary(found: Sequence[Entry], scores: Sequence[Row]) -> dict[str, Any]:
+def _summary(entries: Sequence[TaskEntry], scores: Sequence[Row]) -> dict[str, Any]:
     parts: dict[str, dict[str, Any]] = {name: {} for name in _PARTS}
-    for own in found:
-        name, rows = own.name, [row for row in scores if row["task"] == own.name]
-        entry: dict[str, Any] = {"name": name, "alias": name}
+    for task in entries:
+        name = task.name
+        rows = [row for row in scores if row["task"] == name]
+        result: dict[str, Any] = {"name": name, "alias": name}
         for row in rows:
-            entry[f"{row['metric']},{row['filter']}"] = _defined(row["value"])
-            entry[f"{row['metric']}_stderr,{row['filter']}"] = _defined(row["stderr"])
+            result[f"{row['metric']},{row['filter']}"] = _defined(row["value"])
+            result[f"{row['metric']}_stderr,{row['filter']}"] = _defined(row["stderr"])
             parts["higher_is_better"].setdefault(name, {})[row["metric"]] = row["higher_is_better"]
-        if own.members is not None:
-            parts["group_subtasks"][name] = own.members
-            parts["results"][name] = entry
-            parts["groups"] |= {name: entry} if rows else {}
+        if task.members is not None:
+            parts["group_subtasks"][name] = task.members
+            parts["results"][name] = result
             parts["versions"][name] = "N/A"
-            parts["n-shot"] |= {name: rows[0]["options"]["fewshot"]} if rows and "fewshot" in rows[0]["options"] else {}
+            if rows:
+                parts["groups"][name] = result
+                if "fewshot" in rows[0]["options"]:
+                    parts["n-shot"][name] = rows[0]["options"]["fewshot"]
         elif rows:
             results = {row["task_hash"]: row for row in reversed(rows)}.values()
             size, total = (sum(row[count] or 0 for row in results) for count in ("n", "total"))
             shots = rows[0]["options"].get("fewshot", 0)
-            alias = own.config.get("task_alias") or name
-            parts["results"][name] = entry | {"alias": alias, "sample_len": size or None}
-            parts["configs"][name] = {**own.config, "num_fewshot": shots}
-            parts["versions"][name] = (own.config.get("metadata") or {}).get("version", "Yaml")
+            alias = task.config.get("task_alias") or name
+            parts["results"][name] = result | {"alias": alias, "sample_len": size or None}
+            parts["configs"][name] = {**task.config, "num_fewshot": shots}
+            parts["versions"][name] = (task.config.get("metadata") or {}).get("version", "Yaml")
             parts["n-shot"][name] = shots
-            parts["n-samples"] |= {name: {"original": total or size, "effective": size}} if size else {}
+            if size:
+                parts["n-samples"][name] = {"original": total or size, "effective": size}
     return {name: part for name, part in parts.items() if part or name != "groups"}
 
 
@@ -109,7 +114,7 @@ def _defined(number: float | None) -> float | str:
     return "N/A" if number is None else number
 
 
-def _samples(store: Path, result: Row, first: int) -> Iterator[dict[str, Any]]:
+def _samples(store: Path, result: Row, first_id: int) -> Iterator[dict[str, Any]]:
     settings = dict(result["options"].get("gen", {}))
     settings |= {"until": settings.pop("stop", []), "max_gen_toks": settings.pop("max_tokens", None)}
     for _, row in samples_of(store, result):
@@ -123,7 +128,7 @@ def _samples(store: Path, result: Row, first: int) -> Iterator[dict[str, Any]]:
                 responses.append([])
             responses[-1].append([response, request["is_greedy"]] if request["kind"] == "loglikelihood" else response)
         yield {
-            "doc_id": first + row["doc_id"],
+            "doc_id": first_id + row["doc_id"],
             "doc": row["doc"],
             "target": str(row["target"]),
             "arguments": arguments,

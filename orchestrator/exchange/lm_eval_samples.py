@@ -1,4 +1,4 @@
-"""Reads the sample files of lm-eval 0.4 into our own samples, responses and marks."""
+"""Reads the sample files of lm-eval 0.4 into evalsweep's samples, responses and marks."""
 
 import json
 from collections.abc import Mapping
@@ -15,15 +15,15 @@ _FIELDS = {"doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "f
 
 
 @dataclass(slots=True)
-class Logged:
+class LoggedSample:
     sample: Sample
     responses: list[Response]
     marks: dict[str, Any] = field(default_factory=dict)
 
 
-def read(path: Path, filters: list[str], length: int | None) -> list[Logged]:
-    """`filters` are the task's, in order. With a `length`, only RULER's samples of that length."""
-    found: dict[int, Logged] = {}
+def read(path: Path, filters: list[str], length: int | None) -> list[LoggedSample]:
+    """Reads a task's samples, given its `filters` in order. With a `length`, it keeps only RULER's of that length."""
+    samples: dict[int, LoggedSample] = {}
     number = 0
     try:
         with path.open(encoding="utf-8-sig") as lines:
@@ -34,7 +34,7 @@ def read(path: Path, filters: list[str], length: int | None) -> list[Logged]:
                 if length and row.get(str(length), -1) < 0:
                     continue
                 row = _whole_characters(row)
-                logged = found.get(row["doc_id"]) or found.setdefault(row["doc_id"], _logged(row))
+                logged = samples.get(row["doc_id"]) or samples.setdefault(row["doc_id"], _parse(row))
                 names = row.get("metrics") or [key for key in row if key not in _FIELDS and not key.endswith("_hash")]
                 metrics = {name: plain(row[name]) for name in ([str(length)] if length else names)}
                 # Early releases name no filter, and write each sample once for each in turn.
@@ -45,33 +45,33 @@ def read(path: Path, filters: list[str], length: int | None) -> list[Logged]:
             f"{path}, line {number or 1}, is not a sample of lm-eval's ({summarise(error)}).",
             "The task's scores are imported without samples. Copy the file again, and import it again.",
         ) from None
-    return [found[doc] for doc in sorted(found)]
+    return [samples[doc] for doc in sorted(samples)]
 
 
 def _whole_characters(row: Any) -> Any:
-    """JSON can hold half of a surrogate pair, and parquet cannot."""
+    """Replaces each half of a surrogate pair that stands alone, which JSON can hold and parquet cannot."""
     return json.loads(json.dumps(row, ensure_ascii=False).encode(errors="replace"))
 
 
-def _logged(row: Mapping[str, Any]) -> Logged:
+def _parse(row: Mapping[str, Any]) -> LoggedSample:
     arguments = row["arguments"]
-    calls = [list(own.values()) for own in arguments.values()] if isinstance(arguments, dict) else arguments
+    calls = [list(call.values()) for call in arguments.values()] if isinstance(arguments, dict) else arguments
     requests, responses = [], []
     for (prompt, *rest), repeats in zip(calls, row["resps"], strict=True):
-        for repeat, given in enumerate(repeats):
+        for repeat, response in enumerate(repeats):
             if rest and isinstance(rest[0], dict):
                 requests.append(Request("generate_until", str(prompt), repeat=repeat))
-                responses.append(Response("", str(given)))
+                responses.append(Response("", str(response)))
             elif rest:
                 requests.append(Request("loglikelihood", str(prompt), str(rest[0])))
-                responses.append(Response("", logprob=plain(float(given[0])), is_greedy=str(given[1]) == "True"))
+                responses.append(Response("", logprob=plain(float(response[0])), is_greedy=str(response[1]) == "True"))
             else:
                 requests.append(Request("loglikelihood_rolling", str(prompt)))
-                responses.append(Response("", logprob=plain(float(given))))
+                responses.append(Response("", logprob=plain(float(response))))
     if not requests or type(row["doc_id"]) is not int:
         raise ValueError("it has no request or no number")
     target = row["target"]
     # lm-eval writes the number of the right choice as text.
     if len(requests) > 1 and requests[0].kind == "loglikelihood" and target in map(str, range(len(requests))):
         target = int(target)
-    return Logged(Sample(row["doc_id"], freeze(row["doc"]), freeze(target), tuple(requests)), responses)
+    return LoggedSample(Sample(row["doc_id"], freeze(row["doc"]), freeze(target), tuple(requests)), responses)

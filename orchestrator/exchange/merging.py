@@ -19,46 +19,49 @@ from evalsweep.tasks.errors import InputError
 _FILE = re.compile(r"(results|shards)/[0-9a-f]+/[0-9a-f-]+\.(parquet|json)")
 
 
-def merge(database: Database, folder: Path, tags: Sequence[str], problem: Callable[[str], None]) -> tuple[int, int]:
+def merge(
+    database: Database, folder: Path, tags: Sequence[str], on_error: Callable[[InputError], None]
+) -> tuple[int, int]:
     """Returns how many results were added, and how many were here already."""
     added = known = 0
     with contextlib.closing(Database(folder)) as source:
-        ours, their_tags = results.recorded(database), results.tags_by_result(source)
-        run = functools.cache(lambda number: runs.copy(database, source, number))
+        ids = results.recorded(database)
+        source_tags = results.tags_by_result(source)
+        copied_run = functools.cache(lambda number: runs.copy(database, source, number))
         for row in sorted(upkeep.named(source, Filter(superseded=True), superseded_only=False), key=lambda row: row.id):
-            if row.source and row.record not in ours:  # Both stores may have imported the same file.
+            if row.source and row.record not in ids:  # Both stores may have imported the same file.
                 alike = results.find(database, Scope(row.fingerprint, row.engine_key))
-                if same := [own.id for own in alike if own.task_hash == row.task_hash]:
-                    ours[row.record] = same[0]
-            if row.record in ours:
+                if same := [result.id for result in alike if result.task_hash == row.task_hash]:
+                    ids[row.record] = same[0]
+            if row.record in ids:
                 known += 1
             else:
                 try:
                     record = _fetch(folder, database.folder, row.record)
                 except InputError as error:
-                    problem(str(error))
+                    on_error(error)
                     continue
                 record = dataclasses.replace(record, result=record.result | {"path": row.path})
                 outdated = not row.is_current or results.has_newer(database, record, or_as_new=not record.sealed)
-                ours[row.record] = results.add(database, record, run(row.run_id), outdated=outdated)
+                ids[row.record] = results.add(database, record, copied_run(row.run_id), outdated=outdated)
                 added += 1
-            results.tag(database, [ours[row.record]], [*their_tags.get(row.id, ()), *tags])
+            results.tag(database, [ids[row.record]], [*source_tags.get(row.id, ()), *tags])
     return added, known
 
 
 def _fetch(source: Path, store: Path, name: str) -> Record:
     """Copies a result's files, and its record last, so that a rebuild never finds that without the others."""
     record = records.read(source, name)
-    needed = [*(shards.path(Path(), own).as_posix() for own in record.task["shards"]), record.sealed or name, name]
+    needed = [*(shards.path(Path(), shard).as_posix() for shard in record.task["shards"]), record.sealed or name, name]
     if record.name != name or not all(map(_FILE.fullmatch, needed)):
         raise InputError(f"{source / name} names files outside its store.", "Restore the file.")
-    for own in needed:
-        if (store / own).exists():
+    for file in needed:
+        if (store / file).exists():
             continue
-        if own.endswith(".parquet"):
-            parquet.read(source / own)  # Raises if it is damaged.
-        with (source / own).open("rb") as original, durably(store / own) as copy:
+        if file.endswith(".parquet"):
+            parquet.read(source / file)  # Raises if it is damaged.
+        with (source / file).open("rb") as original, durably(store / file) as copy:
             shutil.copyfileobj(original, copy)
-        if (source / f"{own}.void").exists():
-            records.void(store, own)
+        if (source / f"{file}.void").exists():
+            records.void(store, file)
     return record

@@ -31,76 +31,86 @@ class Ranking:
 
 def rank(database: Database, wanted: Filter, alpha: float) -> Ranking:
     check_alpha(alpha)
-    every = [row for row in queries.scores(database, wanted, main=True) if row["value"] is not None]
-    if absent := [own for own in wanted.tasks if not fnmatch.filter({row["task"] for row in every}, own)]:
-        raise InputError(f"there are no such scores of {absent[0]}.", "`evalsweep scores --long` lists them.")
-    firsts = series.leading(every, wanted.metrics)
-    tops = {row["id"] for row in series.top_level(firsts, wanted.tasks)}
-    # A task stays within its group also where a checkpoint has not come to the group's average.
-    within = {(row["task"], row["variant"]) for row in firsts if row["id"] not in tops}
-    rows = [row for row in firsts if (row["task"], row["variant"]) not in within]
-    if not (rows := [row for row in rows if wanted.tasks or not series.is_speed(row)]):
-        raise InputError("no scores match.", "`evalsweep scores` lists them.")
-    names, notices = series.Names(rows), list[str]()
+    rows = _ranked_scores(database, wanted)
+    names = series.Names(rows)
+    notices: list[str] = []
     measures = _one_variant_each(rows, names, notices)
-    measures = _averageable(measures if wanted.tasks else _usual(measures, names, notices), wanted, notices)
-    found = series.grouped((row for own in measures for row in own), series.subject).values()
-    if not (whole := [own for own in found if len(own) == len(measures)]):
+    if not wanted.tasks:
+        measures = _without_rare(measures, names, notices)
+    measures = _averageable(measures, wanted, notices)
+    subjects = series.grouped((row for scores in measures for row in scores), series.subject).values()
+    if not (complete := [scores for scores in subjects if len(scores) == len(measures)]):
         raise InputError("no checkpoint has all of these tasks.", "Name fewer with -t, or one model with --model.")
-    if partial := [names.subject(own[0]) for own in found if len(own) < len(measures)]:
+    if partial := [names.subject(scores[0]) for scores in subjects if len(scores) < len(measures)]:
         notices.append(f"left out, since they lack some of the tasks: {listed(partial)}.")
-    whole.sort(key=lambda own: -series.sign(own[0]) * _mean(own))
+    complete.sort(key=lambda scores: -series.sign(scores[0]) * _mean(scores))
     pairing = Pairing(database, alpha)
     differences, paired = [Difference(0)], [True]
-    for own in whole[1:]:
-        contrasts = [pairing.contrast(*pair) for pair in zip(whole[0], own, strict=True)]
+    for scores in complete[1:]:
+        contrasts = [pairing.contrast(*pair) for pair in zip(complete[0], scores, strict=True)]
         differences.append(_combined(contrasts, alpha))
         paired.append(all(contrast.matches for contrast in contrasts))
-    tasks = [f"{names.task(row)}: {series.metric_name(row)}" for row in whole[0]]
-    adjusted = inference.holm([own.p for own in differences])
+    tasks = [f"{names.task(row)}: {series.metric_name(row)}" for row in complete[0]]
+    adjusted = inference.holm([difference.p for difference in differences])
     ranked = [
-        {"rank": place + 1, "name": names.subject(own[0])}
-        | {name: own[0][name] for name in ("model", "checkpoint", "step", "path", "engine", "engine_key")}
-        | {"value": _mean(own), "stderr": _stderr([row["stderr"] for row in own])}
-        | {"difference": found.value, "low": found.low, "high": found.high, "p_holm": p}
+        {"rank": place + 1, "name": names.subject(scores[0])}
+        | {name: scores[0][name] for name in ("model", "checkpoint", "step", "path", "engine", "engine_key")}
+        | {"value": _mean(scores), "stderr": _stderr([row["stderr"] for row in scores])}
+        | {"difference": difference.value, "low": difference.low, "high": difference.high, "p_holm": p}
         | {"paired": paired[place], "tied": p is None or p >= alpha, "tasks": tasks}
-        | {"notes": list(dict.fromkeys(f"{row['task']}: {note}" for row in own for note in series.caveats(row)))}
-        for place, (own, found, p) in enumerate(zip(whole, differences, adjusted, strict=True))
+        | {"notes": list(dict.fromkeys(f"{row['task']}: {note}" for row in scores for note in series.caveats(row)))}
+        for place, (scores, difference, p) in enumerate(zip(complete, differences, adjusted, strict=True))
     ]
     return Ranking(ranked, notices)
 
 
+def _ranked_scores(database: Database, wanted: Filter) -> list[Row]:
+    """Returns one score of each result of a top-level task. Speeds count only if they are named."""
+    scores = [row for row in queries.scores(database, wanted, main=True) if row["value"] is not None]
+    if absent := [pattern for pattern in wanted.tasks if not fnmatch.filter({row["task"] for row in scores}, pattern)]:
+        raise InputError(f"there are no such scores of {absent[0]}.", "`evalsweep scores --long` lists them.")
+    leading = series.leading(scores, wanted.metrics)
+    top_ids = {row["id"] for row in series.top_level(leading, wanted.tasks)}
+    # A task stays within its group also where a checkpoint has not come to the group's average.
+    members = {(row["task"], row["variant"]) for row in leading if row["id"] not in top_ids}
+    rows = [row for row in leading if (row["task"], row["variant"]) not in members]
+    if not (rows := [row for row in rows if wanted.tasks or not series.is_speed(row)]):
+        raise InputError("no scores match.", "`evalsweep scores` lists them.")
+    return rows
+
+
 def _one_variant_each(rows: Sequence[Row], names: series.Names, notices: list[str]) -> list[list[Row]]:
-    """Of each task, the variant that most checkpoints have, and a full one before a limited one."""
+    """Picks of each task the variant that most checkpoints have, and a full one before a limited one."""
     chosen, others = [], []
-    for own in series.grouped(rows, itemgetter("task", "length")).values():
-        ranked = sorted(series.by_measure(own), key=lambda rows: (-len(rows), -(rows[0]["limit"] or float("inf"))))
+    for task_rows in series.grouped(rows, itemgetter("task", "length")).values():
+        ranked = series.by_measure(task_rows)
+        ranked.sort(key=lambda scores: (-len(scores), -(scores[0]["limit"] or float("inf"))))
         chosen.append(ranked[0])
-        others += [f"{names.task(rest[0])} #{rest[0]['variant'][:6]}" for rest in ranked[1:]]
+        others += [f"{names.task(scores[0])} #{scores[0]['variant'][:6]}" for scores in ranked[1:]]
     if others:
         notices.append(f"other variants are left out: {listed(others)}. Pick them with --variant or --tag.")
     return chosen
 
 
-def _usual(measures: list[list[Row]], names: series.Names, notices: list[str]) -> list[list[Row]]:
-    """A task that few checkpoints have would leave only those in the ranking."""
+def _without_rare(measures: list[list[Row]], names: series.Names, notices: list[str]) -> list[list[Row]]:
+    """Drops the tasks that few checkpoints have, which would leave only those checkpoints in the ranking."""
     most = max(map(len, measures))
-    if rare := [names.task(own[0]) for own in measures if len(own) <= most / 2]:
+    if rare := [names.task(scores[0]) for scores in measures if len(scores) <= most / 2]:
         notices.append(f"left out of the mean, since few checkpoints have them: {listed(rare)}.")
-    return [own for own in measures if len(own) > most / 2]
+    return [scores for scores in measures if len(scores) > most / 2]
 
 
 def _averageable(measures: list[list[Row]], wanted: Filter, notices: list[str]) -> list[list[Row]]:
-    """A perplexity or a BLEU score would drown the accuracies in their mean."""
-    if len({(own[0]["metric"], series.sign(own[0])) for own in measures}) == 1:
+    """Drops the metrics on another scale. A perplexity or a BLEU score would drown the accuracies in their mean."""
+    if len({(rows[0]["metric"], series.sign(rows[0])) for rows in measures}) == 1:
         return measures
-    odd = [own for own in measures if series.sign(own[0]) < 0 or any(abs(row["value"]) > 1 for row in own)]
-    named = listed([f"{own[0]['task']}'s {own[0]['metric']}" for own in odd])
-    if odd and (wanted.tasks or len(odd) == len(measures)):
+    off_scale = [rows for rows in measures if series.sign(rows[0]) < 0 or any(abs(row["value"]) > 1 for row in rows)]
+    named = listed([f"{rows[0]['task']}'s {rows[0]['metric']}" for rows in off_scale])
+    if off_scale and (wanted.tasks or len(off_scale) == len(measures)):
         raise InputError(f"{named} cannot be averaged with other metrics.", "Name one task with -t, or one --metric.")
-    if odd:
+    if off_scale:
         notices.append(f"left out of the mean, since they are not on its scale: {named}.")
-    return [own for own in measures if not any(own is other for other in odd)]
+    return [rows for rows in measures if not any(rows is other for other in off_scale)]
 
 
 def _mean(rows: Sequence[Row]) -> float:
@@ -108,13 +118,13 @@ def _mean(rows: Sequence[Row]) -> float:
 
 
 def _stderr(stderrs: Sequence[float | None]) -> float | None:
-    """Of a mean of independent scores."""
-    return None if None in stderrs else float(sum((own or 0) ** 2 for own in stderrs) ** 0.5 / len(stderrs))
+    """Returns the standard error of a mean of independent scores."""
+    return None if None in stderrs else float(sum((stderr or 0) ** 2 for stderr in stderrs) ** 0.5 / len(stderrs))
 
 
 def _combined(contrasts: Sequence[Contrast], alpha: float) -> Difference:
-    parts = [own.difference for own in contrasts]
-    if len(parts) == 1:
-        return parts[0]
-    stderr = _stderr([0 if own.test == "sign" else own.stderr for own in parts])
-    return inference.unpaired(statistics.fmean(own.value for own in parts), [stderr], alpha)
+    differences = [contrast.difference for contrast in contrasts]
+    if len(differences) == 1:
+        return differences[0]
+    stderr = _stderr([0 if difference.test == "sign" else difference.stderr for difference in differences])
+    return inference.unpaired(statistics.fmean(difference.value for difference in differences), [stderr], alpha)

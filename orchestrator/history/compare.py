@@ -29,7 +29,7 @@ class Comparison:
     contrasts: list[Contrast]
     notices: list[str]
     undecided: list[str]
-    """The tasks on which a gate cannot pass: not compared, compared with an unlike variant, or worse with no test."""
+    """A gate cannot pass these tasks: they were not compared, had an unlike variant, or were worse with no test."""
 
 
 def compare(
@@ -44,29 +44,31 @@ def compare(
     baseline = [] if b is None else matching.scores_of(database, a, wanted)
     if against:
         pairs = matching.earlier_pairs(database, candidate, against, wanted) if candidate else []
+        other = f"{'an earlier' if against == 'previous' else 'another'} checkpoint on the same engine"
     else:
         pairs = matching.pairs(baseline, candidate, wanted)
+        other = str(b)
     if not pairs:
-        other = (
-            f"{'an earlier' if against == 'previous' else 'another'} checkpoint on the same engine" if against else b
-        )
         raise InputError(f"{a} has no task in common with {other}.", "`evalsweep scores` shows what each has.")
-    found = compare_pairs(database, pairs, alpha=alpha, margin=margin)
+    comparison = compare_pairs(database, pairs, alpha=alpha, margin=margin)
     if wanted.tasks:
-        slower = (row for row in found.rows if series.sign(row) * row["difference"] < -margin)
-        found.undecided.extend(row["task"] for row in slower if series.is_speed(row))
+        slower = (row for row in comparison.rows if series.sign(row) * row["difference"] < -margin)
+        comparison.undecided.extend(row["task"] for row in slower if series.is_speed(row))
     baseline = matching.previous(database, candidate, wanted) if against else baseline
     # A result that the candidate lacks may be one whose evaluation failed.
-    asked, kinds = set(map(matching.asking, candidate)), {row["source"] is None for row in candidate}
-    owed = (row for row in matching.leading(baseline, wanted) if (row["source"] is None) in kinds)
-    lacking = {row["task"] for row in owed if matching.asking(row) not in asked and not series.is_speed(row)}
+    settings = set(map(matching.task_settings, candidate))
+    origins = {row["source"] is None for row in candidate}  # Imported and computed results are owed separately.
+    expected = (row for row in matching.leading(baseline, wanted) if (row["source"] is None) in origins)
+    lacking = {
+        row["task"] for row in expected if matching.task_settings(row) not in settings and not series.is_speed(row)
+    }
     compared = {row["task"] for _, row in pairs}
     extra = {row["task"] for row in matching.leading(candidate, wanted)} - compared
-    if missing := sorted((lacking | extra) - set(found.undecided)):
-        found.notices.append(f"left out, since only one side has them: {listed(missing)}.")
-    unmatched = {own for own in wanted.tasks if not fnmatch.filter(compared, own)}
-    found.undecided[:] = sorted({*found.undecided, *lacking, *unmatched, *(extra if wanted.tasks else ())})
-    return found
+    if missing := sorted((lacking | extra) - set(comparison.undecided)):
+        comparison.notices.append(f"left out, since only one side has them: {listed(missing)}.")
+    unmatched = {pattern for pattern in wanted.tasks if not fnmatch.filter(compared, pattern)}
+    comparison.undecided[:] = sorted({*comparison.undecided, *lacking, *unmatched, *(extra if wanted.tasks else ())})
+    return comparison
 
 
 def check_alpha(alpha: float) -> None:
@@ -77,48 +79,64 @@ def check_alpha(alpha: float) -> None:
 def compare_pairs(database: Database, pairs: Sequence[Pair], *, alpha: float = 0.05, margin: float = 0) -> Comparison:
     pairing, names = Pairing(database, alpha), series.Names([row for pair in pairs for row in pair])
     contrasts = [pairing.contrast(*pair) for pair in pairs]
-    adjusted = inference.holm([own.difference.p for own in contrasts])
+    adjusted = inference.holm([contrast.difference.p for contrast in contrasts])
     rows, undecided = [], []
     for (a, b), contrast, p in zip(pairs, contrasts, adjusted, strict=True):
-        found, flips = contrast.difference, contrast.flips()
-        gain = series.sign(b) * found.value
-        verdict = "untested" if p is None else "unclear" if p >= alpha else "better" if gain > 0 else "worse"
-        exceeds = -gain > margin + 1e-12
-        if (p is None and exceeds and not series.is_speed(b)) or not matching.are_alike(a, b):
+        difference = contrast.difference
+        flips = contrast.flips()
+        gain = series.sign(b) * difference.value
+        verdict = _verdict(p, alpha, gain)
+        exceeds_margin = -gain > margin + 1e-12
+        if (p is None and exceeds_margin and not series.is_speed(b)) or not matching.are_alike(a, b):
             undecided.append(b["task"])
         rows.append(
             {"a": names.subject(a), "b": names.subject(b)}
             | {name: b[name] for name in ("task", "metric", "filter", "variant", "options", "higher_is_better")}
-            | {"value_a": contrast.a, "value_b": contrast.b, "difference": found.value}
-            | {"low": found.low, "high": found.high, "p": found.p, "p_holm": p, "detectable": found.detectable}
-            | {"paired": bool(contrast.matches), "test": found.test, "n": contrast.n or b["n"]}
-            | {"fixed": None if flips is None else sum(own.is_fixed for own in flips)}
-            | {"broke": None if flips is None else sum(not own.is_fixed for own in flips)}
-            | {"verdict": verdict, "regression": verdict == "worse" and exceeds, "notes": _notes(a, b, contrast)}
+            | {"value_a": contrast.a, "value_b": contrast.b, "difference": difference.value}
+            | {
+                "low": difference.low,
+                "high": difference.high,
+                "p": difference.p,
+                "p_holm": p,
+                "detectable": difference.detectable,
+            }
+            | {"paired": bool(contrast.matches), "test": difference.test, "n": contrast.n or b["n"]}
+            | {"fixed": None if flips is None else sum(flip.is_fixed for flip in flips)}
+            | {"broke": None if flips is None else sum(not flip.is_fixed for flip in flips)}
+            | {"verdict": verdict, "regression": verdict == "worse" and exceeds_margin, "notes": _notes(a, b, contrast)}
         )
-    notices = list(dict.fromkeys(text for pair in pairs for text in _setups(database, *pair)))
+    notices = list(dict.fromkeys(text for pair in pairs for text in _setup_differences(database, *pair)))
     return Comparison(rows, contrasts, notices, undecided)
+
+
+def _verdict(p: float | None, alpha: float, gain: float) -> str:
+    if p is None:
+        return "untested"
+    if p >= alpha:
+        return "unclear"
+    return "better" if gain > 0 else "worse"
 
 
 def _notes(a: Row, b: Row, contrast: Contrast) -> list[str]:
     notes = [contrast.note] if contrast.note else []
     if a["variant"] != b["variant"]:
         notes.append(f"variants differ: {', '.join(matching.option_changes(a, b)) or 'the definition or the data'}")
-    return notes + [f"{side}: {', '.join(own)}" for side, row in (("A", a), ("B", b)) if (own := series.caveats(row))]
+    caveats = {"A": series.caveats(a), "B": series.caveats(b)}
+    return notes + [f"{side}: {', '.join(texts)}" for side, texts in caveats.items() if texts]
 
 
-def _setups(database: Database, a: Row, b: Row) -> Iterator[str]:
-    """What else than the weights may have moved the score."""
+def _setup_differences(database: Database, a: Row, b: Row) -> Iterator[str]:
+    """Yields a notice of each thing besides the weights that may have moved the score."""
     if a["engine_key"] != b["engine_key"]:
         keys = (f"{series.engine_name(row)} (#{row['engine_key'][:6]})" for row in (a, b))
         yield "the engines or their settings differ: {} and {}.".format(*keys)
-    nodes = [queries.computed_on(database, row) for row in (a, b)]
-    if not all(nodes):
+    sides = [queries.computed_on(database, row) for row in (a, b)]
+    if not all(sides):
         return
-    gpus = [sorted({name for node in own for name in node["hardware"]["gpus"] or ["none"]}) for own in nodes]
+    gpus = [sorted({name for node in nodes for name in node["hardware"]["gpus"] or ["none"]}) for nodes in sides]
     if gpus[0] != gpus[1]:
         yield f"the GPUs differ: {', '.join(gpus[0])} and {', '.join(gpus[1])}."
     for package in _ENGINE_PACKAGES:
-        versions = [sorted({node["versions"].get(package) for node in own} - {None}) for own in nodes]
+        versions = [sorted({node["versions"].get(package) for node in nodes} - {None}) for nodes in sides]
         if all(versions) and versions[0] != versions[1]:
             yield f"the versions of {package} differ: {', '.join(versions[0])} and {', '.join(versions[1])}."

@@ -1,4 +1,4 @@
-"""A sample's response and target as people read them."""
+"""Shortens a sample's prompt, response and target for people to read."""
 
 import json
 from typing import Any
@@ -23,23 +23,25 @@ def end(text: str, most: int) -> str:
 
 
 def response(sample: Row) -> str:
-    """The text written, or the likeliest choice."""
+    """Returns the text that was written, or the likeliest choice."""
     responses, requests = sample["responses"], sample["requests"]
     if isinstance(responses[0], str):
         return responses[0]
-    numbers = [place for place, own in enumerate(responses) if isinstance(own, float)]
-    if (best := max(numbers, key=lambda place: responses[place], default=None)) is None:
+    scored = [place for place, value in enumerate(responses) if isinstance(value, float)]
+    if (best := max(scored, key=lambda place: responses[place], default=None)) is None:
         return ""
     choice = f"#{best}{requests[best]['continuation'] or ''} " if len(responses) > 1 else ""
     return f"{choice}(log p {responses[best]:.2f})"
 
 
 def target(sample: Row) -> str:
-    """With the text of the choice, where it is that one's number."""
-    given, requests = brief(sample["target"]), sample["requests"]
-    if len(requests) > 1 and requests[0]["kind"] == "loglikelihood" and given in map(str, range(len(requests))):
-        return f"#{given}{requests[int(given)]['continuation']}" if isinstance(sample["target"], int) else given
-    return given
+    """Returns the target, with the text of the choice if it is a choice's number."""
+    text = brief(sample["target"])
+    requests = sample["requests"]
+    has_choices = len(requests) > 1 and requests[0]["kind"] == "loglikelihood"
+    if has_choices and isinstance(sample["target"], int) and text in map(str, range(len(requests))):
+        return f"#{text}{requests[int(text)]['continuation']}"
+    return text
 
 
 def metrics(sample: Row) -> str:

@@ -1,4 +1,4 @@
-"""Tests and intervals for the difference between two scores."""
+"""Tests the difference between two scores, and gives its interval."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _MOST_LOG = 100
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    """B less A. What the data cannot tell is None."""
+    """Describes B less A. What the data cannot tell is None."""
 
     value: float
     test: str | None = None
@@ -25,13 +25,15 @@ class Difference:
     high: float | None = None
     p: float | None = None
     detectable: float | None = None
-    """The smallest true difference that this test, on this many samples, would find with a chance of `POWER`."""
+    """The test would find a true difference of this size, on this many samples, with a chance of `POWER`."""
 
 
 def paired(a: Array, b: Array, alpha: float) -> Difference:
+    """Tests marks of the same samples: by McNemar's test if each is 0 or 1, and otherwise by the paired t test."""
     if np.isin([a, b], (0, 1)).all():
         return _mcnemar(int((b > a).sum()), int((b < a).sum()), len(a), alpha)
-    mean, n = float((b - a).mean()), len(a)
+    n = len(a)
+    mean = float((b - a).mean())
     if n < 2:
         return Difference(mean)
     if (stderr := float((b - a).std(ddof=1)) / math.sqrt(n)) <= 1e-12 * abs(mean):
@@ -41,14 +43,14 @@ def paired(a: Array, b: Array, alpha: float) -> Difference:
 
 
 def unpaired(value: float, stderrs: Sequence[float | None], alpha: float) -> Difference:
-    """From the standard errors of independent parts, by the normal approximation."""
-    if None in stderrs or not (stderr := math.hypot(*(own or 0 for own in stderrs))):
+    """Tests a difference from the standard errors of its independent parts, by the normal approximation."""
+    if None in stderrs or not (stderr := math.hypot(*(part or 0 for part in stderrs))):
         return Difference(value)
     return _student(value, stderr, math.inf, alpha, "z")
 
 
 def exponentiated(logs: Difference, a: float, b: float) -> Difference:
-    """The difference of two perplexities, from that of their logs. On their own scale no loss would be significant."""
+    """Turns a difference of logs into that of two perplexities, on whose own scale no loss would be significant."""
 
     def bound(log: float | None) -> float | None:
         return None if log is None else b * math.exp(min(log - logs.value, _MOST_LOG)) - a
@@ -59,7 +61,7 @@ def exponentiated(logs: Difference, a: float, b: float) -> Difference:
 
 
 def holm(ps: Sequence[float | None]) -> list[float | None]:
-    """Adjusted for their number, so that the chance of any false finding is at most the level that they are held to."""
+    """Adjusts p-values for their number, so that the chance of any false finding is at most the chosen level."""
     order = sorted((p, place) for place, p in enumerate(ps) if p is not None)
     adjusted: list[float | None] = [None] * len(ps)
     highest = 0.0
@@ -72,7 +74,8 @@ def _mcnemar(fixed: int, broke: int, n: int, alpha: float) -> Difference:
     p = min(1.0, 2 * float(special.bdtr(min(fixed, broke), fixed + broke, 0.5))) if fixed + broke else 1.0
     # Bonett and Price's interval adds a flip each way. The plain one has no width where nothing flipped.
     up, down = (fixed + 1) / (n + 2), (broke + 1) / (n + 2)
-    stderr, z = math.sqrt((up + down - (up - down) ** 2) / (n + 2)), float(special.ndtri(1 - alpha / 2))
+    stderr = math.sqrt((up + down - (up - down) ** 2) / (n + 2))
+    z = float(special.ndtri(1 - alpha / 2))
     reach = z + float(special.ndtri(POWER))
     # A difference needs at least as many flips as it is large, and an exact test about one more than a smooth one.
     detectable = max(reach * math.sqrt((up + down) / n), reach**2 / n) + 1 / n

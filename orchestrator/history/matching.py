@@ -15,55 +15,59 @@ from evalsweep.tasks.errors import InputError
 
 Pair = tuple[Row, Row]
 
-_NAMES = itemgetter("model", "checkpoint")
+_CHECKPOINT = itemgetter("model", "checkpoint")
 _QUESTION = itemgetter("task", "length", "metric", "filter")
 
 
 def scores_of(database: Database, name: str, wanted: Filter) -> list[Row]:
-    """All that the filter leaves of the scores of one checkpoint, or of a model that has only one."""
+    """Returns the wanted scores of one checkpoint, or of a model that has only one."""
     rows = queries.scores(database, dataclasses.replace(wanted, checkpoints=[name]))
     rows = rows or queries.scores(database, dataclasses.replace(wanted, checkpoints=(), models=[name]))
     if not rows:
         raise InputError(
             f"{name} has no such scores.", "`evalsweep scores` lists them. Name a checkpoint as MODEL@STEP."
         )
-    found = series.grouped(rows, _NAMES)
-    if len(found) > 1:
-        names = [f"{model}@{checkpoint}" for model, checkpoint in found]
+    checkpoints = series.grouped(rows, _CHECKPOINT)
+    if len(checkpoints) > 1:
+        names = [f"{model}@{checkpoint}" for model, checkpoint in checkpoints]
         raise InputError(f"{name} could be any of {listed(names)}.", "Name one as MODEL@STEP.")
     return [row for row in rows if row["value"] is not None]
 
 
 def leading(rows: Sequence[Row], wanted: Filter) -> list[Row]:
-    """One score for each top-level task."""
+    """Returns one score for each top-level task."""
     return series.top_level(series.leading(rows, wanted.metrics), wanted.tasks, rows)
 
 
 def pairs(baseline: Sequence[Row], candidate: Sequence[Row], wanted: Filter) -> list[Pair]:
-    """Each of the candidate's top-level results with the baseline's most alike. Unlike ones only for want of others."""
-    others = series.grouped(baseline, _QUESTION)
-    shared = leading([row for row in candidate if _QUESTION(row) in others], wanted)
-    found: list[Pair] = []
+    """Pairs each top-level result of the candidate with the baseline's most alike, or failing that an unlike one."""
+    baselines = series.grouped(baseline, _QUESTION)
+    shared = leading([row for row in candidate if _QUESTION(row) in baselines], wanted)
+    chosen: list[Pair] = []
     for question, rows in series.grouped(shared, _QUESTION).items():
-        nearest = [max(((a, b) for a in others[question]), key=_likeness) for b in rows]
+        nearest = [max(((a, b) for a in baselines[question]), key=_likeness) for b in rows]
         alike = [pair for pair in nearest if are_alike(*pair)]
-        found += alike or ([] if series.is_speed(rows[0]) else [max(nearest, key=_likeness)])
-    return sorted(found, key=lambda pair: _order(pair[1]))
+        if alike:
+            chosen += alike
+        elif not series.is_speed(rows[0]):
+            chosen.append(max(nearest, key=_likeness))
+    return sorted(chosen, key=lambda pair: _order(pair[1]))
 
 
 def are_alike(a: Row, b: Row) -> bool:
-    """Whether they were asked the same way, if not for as many samples."""
-    return bool(a["variant"] == b["variant"] or (a["limit"] != b["limit"] and asking(a) == asking(b)))
+    """Tells whether two results were asked for in the same way, if not on as many samples."""
+    return bool(a["variant"] == b["variant"] or (a["limit"] != b["limit"] and task_settings(a) == task_settings(b)))
 
 
-def asking(row: Row) -> tuple[str, bool, str]:
+def task_settings(row: Row) -> tuple[str, bool, str]:
     options = {name: value for name, value in row["options"].items() if name != "limit"}
     return row["task"], row["source"] is None, json.dumps(options, sort_keys=True)
 
 
 def previous(database: Database, candidate: Sequence[Row], wanted: Filter) -> list[Row]:
-    """The scores of the step before, on the candidate's engines."""
-    first, engines = candidate[0], {row["engine_key"] for row in candidate}
+    """Returns the scores of the step before, on the candidate's engines."""
+    first = candidate[0]
+    engines = {row["engine_key"] for row in candidate}
     if not first["step"]:
         return []
     before = dataclasses.replace(wanted, models=[first["model"]], checkpoints=(), steps=(0, first["step"] - 1))
@@ -85,27 +89,29 @@ def earlier_pairs(database: Database, candidate: Sequence[Row], against: str, wa
         if against == "best" or (row["step"] is not None and row["step"] < first["step"])
     ]
 
-    def own_series(row: Row) -> tuple[object, ...]:
+    def series_key(row: Row) -> tuple[object, ...]:
         return series.measure(row), row["engine_key"]
 
     def merit(row: Row) -> float:
         return float(series.sign(row) * row["value"] if against == "best" else row["step"])
 
-    chosen = {key: max(own, key=merit) for key, own in series.grouped(rivals, own_series).items()}
-    shared = leading([row for row in candidate if own_series(row) in chosen], wanted)
-    return [(chosen[own_series(row)], row) for row in sorted(shared, key=_order)]
+    chosen = {key: max(points, key=merit) for key, points in series.grouped(rivals, series_key).items()}
+    shared = leading([row for row in candidate if series_key(row) in chosen], wanted)
+    return [(chosen[series_key(row)], row) for row in sorted(shared, key=_order)]
 
 
 def option_changes(a: Row, b: Row) -> Iterator[str]:
     for name in sorted(a["options"].keys() | b["options"].keys()):
         if (before := a["options"].get(name)) != (after := b["options"].get(name)):
-            short = not any(isinstance(own, dict | str) for own in (before, after))
+            short = not any(isinstance(value, dict | str) for value in (before, after))
             yield f"{name} {json.dumps(before)} -> {json.dumps(after)}".replace("null", "unset") if short else name
 
 
 def _likeness(pair: Pair) -> tuple[bool, bool, bool, int, int, int]:
+    """Returns a sort key, which is greatest for the pair that is fairest to compare, and then the newest."""
     a, b = pair
-    changes, fewest = len(list(option_changes(a, b))), min(a["n"] or 0, b["n"] or 0)
+    changes = len(list(option_changes(a, b)))
+    fewest = min(a["n"] or 0, b["n"] or 0)
     same_engine, same_variant = (a[name] == b[name] for name in ("engine_key", "variant"))
     return are_alike(a, b), same_engine, same_variant, -changes, fewest, a["id"] + b["id"]
 

@@ -1,13 +1,14 @@
-"""The rows that the query commands print, and that `Store` returns."""
+"""Reads the rows that the query commands print, and that `Store` returns."""
 
 import contextlib
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator import ranges
-from evalsweep.orchestrator.store import queries
+from evalsweep.orchestrator.store import queries, store_folder
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row
@@ -31,7 +32,7 @@ def make_filter(
     until: Any = None,
     superseded: bool = False,
 ) -> Filter:
-    def listed(patterns: Patterns) -> Sequence[str]:
+    def as_list(patterns: Patterns) -> Sequence[str]:
         return [patterns] if isinstance(patterns, str) else patterns
 
     def parsed(name: str, value: Any, parse: Callable[[Any], Any]) -> Any:
@@ -41,30 +42,52 @@ def make_filter(
             raise InputError(f"{name} cannot be {value!r}.", f"{str(error)[0].upper()}{str(error)[1:]}.") from None
 
     return Filter(
-        listed(model),
-        listed(checkpoint),
-        listed(task),
+        as_list(model),
+        as_list(checkpoint),
+        as_list(task),
         superseded,
-        listed(metric),
-        listed(filter),
-        listed(engine),
-        listed(variant),
-        listed(tag),
+        as_list(metric),
+        as_list(filter),
+        as_list(engine),
+        as_list(variant),
+        as_list(tag),
         steps=parsed("steps", steps, ranges.steps),
         since=parsed("since", since, ranges.moment),
         until=parsed("until", until, lambda text: ranges.moment(text, is_end=True)),
     )
 
 
-def reading(store: Path, read: Callable[[Database], Any]) -> Iterator[Row]:
-    """A store that no run has made yet is empty, and reading does not make it."""
+def missing_store(path: str | os.PathLike[str] | None) -> InputError | None:
+    """Returns why there is no store at the path that the user gave, or at the default one, and None if there is."""
+    if Database.exists(folder := store_folder(path)):
+        return None
+    is_from_variable = not path and os.environ.get("EVALSWEEP_STORE")
+    cause = f"there is no store at {folder}{', which $EVALSWEEP_STORE names' if is_from_variable else ''}."
+    if folder.name.startswith("results.db") and Database.exists(folder.parent):
+        return InputError(cause, f"A store is a folder, so name {folder.parent}.")
+    if Database.exists(inner := folder / ".evalsweep"):
+        return InputError(cause, f"There is one within it, so name {inner}.")
+    if (folder / "shards").is_dir() and (folder / "results").is_dir():
+        return InputError(cause, "Its results.db is missing: restore it with `evalsweep doctor --rebuild`.")
+    return InputError(cause, "Name the folder that holds results.db, with --store or as Store(path).")
+
+
+def open_store(path: str | os.PathLike[str] | None) -> contextlib.closing[Database]:
+    """Opens a store that must exist, for a `with` statement."""
+    if error := missing_store(path):
+        raise error
+    return contextlib.closing(Database(store_folder(path)))
+
+
+def read_if_present(store: Path, read: Callable[[Database], Any]) -> Iterator[Row]:
+    """Yields what `read` gives. A store that no run has made yet is empty, and reading does not make it."""
     if Database.exists(store):
         with contextlib.closing(Database(store)) as database:
             yield from read(database)
 
 
 def score_rows(store: Path, wanted: Filter, *, main: bool = False) -> list[Row]:
-    return list(reading(store, lambda database: queries.scores(database, wanted, main=main)))
+    return list(read_if_present(store, lambda database: queries.scores(database, wanted, main=main)))
 
 
 def run_rows(store: Path, last: int | None = None) -> list[Row]:
@@ -73,14 +96,14 @@ def run_rows(store: Path, last: int | None = None) -> list[Row]:
     def read(database: Database) -> Iterator[Row]:
         gaps = sightings.gaps(database)
         for run in runs.read(database, last):
-            own = gaps.get(run["id"], [])
-            yield run | {"gaps": [gap for gap in own if gap["state"] == "lost" or run["state"] != "running"]}
+            shown = [gap for gap in gaps.get(run["id"], []) if gap["state"] == "lost" or run["state"] != "running"]
+            yield run | {"gaps": shown}
 
-    return list(reading(store, read))
+    return list(read_if_present(store, read))
 
 
 def as_table(rows: Sequence[Row], columns: Mapping[str, type]) -> Any:
-    """An Arrow table, with the nested fields as JSON text."""
+    """Returns an Arrow table, with the nested fields as JSON text."""
     import pyarrow as pa
 
     types = {str: pa.large_string(), object: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}

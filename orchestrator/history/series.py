@@ -13,46 +13,54 @@ from evalsweep.orchestrator.text import describe_options, label
 K = TypeVar("K", bound=Hashable)
 
 measure = itemgetter("task", "variant", "metric", "filter")
-"""What was measured. A series is one measure of one model on one engine key."""
+"""A measure is what was measured. A series is one measure of one model on one engine key."""
 subject = itemgetter("model", "engine_key", "checkpoint")
-"""What it was measured on."""
+"""A subject is what it was measured on: one checkpoint on one engine key."""
 line = itemgetter("model", "engine_key")
+"""A line is the subjects that one curve may join."""
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], K]) -> dict[K, list[Row]]:
-    found: dict[K, list[Row]] = defaultdict(list)
+    groups: dict[K, list[Row]] = defaultdict(list)
     for row in rows:
-        found[key(row)].append(row)
-    return dict(found)
+        groups[key(row)].append(row)
+    return dict(groups)
 
 
 def by_measure(rows: Iterable[Row]) -> list[list[Row]]:
-    """In the order of their tasks, and RULER's in that of their lengths."""
-    return sorted(grouped(rows, measure).values(), key=lambda own: (own[0]["task"], own[0]["length"] or 0))
+    """Groups the rows by measure, in the order of their tasks, and RULER's in that of their lengths."""
+    return sorted(grouped(rows, measure).values(), key=lambda scores: (scores[0]["task"], scores[0]["length"] or 0))
+
+
+def by_subject(rows: Iterable[Row], names: "Names") -> list[list[Row]]:
+    """Groups the rows by subject. A model's points on one engine stay together, in the order of their steps."""
+    return sorted(grouped(rows, subject).values(), key=lambda scores: (scores[0]["model"], names.engine(scores[0])))
 
 
 def leading(rows: Iterable[Row], metrics: Sequence[str] = ()) -> list[Row]:
-    """One score of each result: of the first of these metrics that it has, and the main one where that is a choice."""
+    """Picks one score of each result: of the first of these metrics that it has, and the main one among several."""
 
     def rank(row: Row) -> tuple[int, bool]:
-        matches = (place for place, own in enumerate(metrics) if fnmatch.fnmatchcase(row["metric"], own))
+        matches = (place for place, pattern in enumerate(metrics) if fnmatch.fnmatchcase(row["metric"], pattern))
         return next(matches, len(metrics)), not row["main"]
 
-    return [min(own, key=rank) for _, own in itertools.groupby(rows, itemgetter("id"))]
+    return [min(scores, key=rank) for _, scores in itertools.groupby(rows, itemgetter("id"))]
 
 
-def top_level(rows: Sequence[Row], named: Collection[str] = (), every: Iterable[Row] = ()) -> list[Row]:
-    """Without the tasks and groups that another group among these averages, unless they are named.
+def top_level(rows: Sequence[Row], named: Collection[str] = (), all_scores: Iterable[Row] = ()) -> list[Row]:
+    """Drops the tasks and groups that another group among these averages, unless they are named.
 
-    Given `every` score of these results, a task that lacks its group's metric is known to be no part of that average.
+    Given `all_scores` of these results, a task that lacks its group's metric is known to be no part of that average.
     """
-    groups = grouped((row for row in rows if row["members"]), subject)
-    parts = {key: [(set(group["members"]), group["metric"]) for group in own] for key, own in groups.items()}
-    metrics = {key: {row["metric"] for row in own} for key, own in grouped(every, itemgetter("id")).items()}
+    groups = {
+        key: [(set(group["members"]), group["metric"]) for group in group_rows]
+        for key, group_rows in grouped((row for row in rows if row["members"]), subject).items()
+    }
+    metrics = {key: {row["metric"] for row in scores} for key, scores in grouped(all_scores, itemgetter("id")).items()}
 
     def is_covered(row: Row) -> bool:
-        wholes = (whole for whole, name in parts.get(subject(row), ()) if name in metrics.get(row["id"], [name]))
-        return any(set(row["members"]) < own if row["members"] else row["task_hash"] in own for own in wholes)
+        averaged = (tasks for tasks, name in groups.get(subject(row), ()) if name in metrics.get(row["id"], [name]))
+        return any(set(row["members"]) < tasks if row["members"] else row["task_hash"] in tasks for tasks in averaged)
 
     return [row for row in rows if row["task"] in named or not is_covered(row)]
 
@@ -62,7 +70,7 @@ def is_speed(row: Row) -> bool:
 
 
 def sign(row: Row) -> int:
-    """1 where a higher value is better, and -1 where a lower one is."""
+    """Returns 1 where a higher value is better, and -1 where a lower one is."""
     return -1 if row["higher_is_better"] is False else 1
 
 
@@ -71,7 +79,7 @@ def checkpoint_name(row: Row) -> str:
 
 
 def metric_name(row: Row) -> str:
-    """RULER's is its length, which the options show."""
+    """Names the metric and its filter. RULER's metric is its length, which the options show already."""
     name = "score" if row["metric"] == str(row["options"].get("length")) else str(row["metric"])
     return name if row["filter"] == "none" else f"{name}, {row['filter']}"
 
@@ -82,7 +90,7 @@ def engine_name(row: Row) -> str:
 
 
 def caveats(row: Row) -> list[str]:
-    """What sets one score apart from the others of its series."""
+    """Lists what sets one score apart from the others of its series."""
     notes = [
         row["window"] and f"window {row['window']}",
         row["truncated"] and f"{row['truncated']} truncated",
@@ -101,8 +109,8 @@ class Names:
         self._options: dict[str, str] = {}
         for alike in grouped({row["variant"]: row for row in rows}.values(), _described).values():
             for row in alike:
-                apart = row["options"]["speed"]["hardware"] if is_speed(row) else f"variant {row['variant'][:6]}"
-                parts = [_described(row)[1], len(alike) > 1 and apart]
+                distinction = row["options"]["speed"]["hardware"] if is_speed(row) else f"variant {row['variant'][:6]}"
+                parts = [_described(row)[1], len(alike) > 1 and distinction]
                 self._options[row["variant"]] = ", ".join(part for part in parts if part)
         self._engines: dict[str, str] = {}
         engines = {row["engine_key"]: row for row in rows}

@@ -1,4 +1,4 @@
-"""The parts of the report that read samples. Each is bounded, so that a large store gives a usable file."""
+"""Gathers the parts of the report that read samples. Each is bounded, so that a large store gives a usable file."""
 
 import functools
 import itertools
@@ -22,16 +22,17 @@ _MOST_WITH_DEPTHS = 24
 _BANDS = 5
 _MOST_COMPARISONS = 6
 _MOST_FLIPS = 1200
-"""Of one comparison, shared out between its tasks and the two ways."""
+"""One comparison shows at most this many flips, shared out between its tasks and the two ways."""
 _EXCERPT = 1500
 
 Subjects = Sequence[Sequence[Row]]
+"""It holds the scores of each subject, which is one checkpoint on one engine key."""
 
 
 def needle_depths(
     database: Database, subjects: Subjects, places: dict[Any, int], names: series.Names, notices: list[str]
 ) -> list[dict[str, Any]]:
-    """The score by where in the prompt the needle lies, for the tasks that ask for one needle."""
+    """Returns the score by where in the prompt the needle lies, for the tasks that ask for one needle."""
 
     @functools.cache
     def bands(shard: str) -> list[int | None]:
@@ -39,23 +40,26 @@ def needle_depths(
         spots = [(doc["input"].find(doc["outputs"][0]) / len(doc["input"]), len(doc["outputs"])) for doc in docs]
         return [int(depth * _BANDS) if depth >= 0 and needles == 1 else None for depth, needles in spots]
 
-    needled = [[row for row in own if row["length"] and row["file"] and "niah" in row["task"]] for own in subjects]
-    newest = sorted(filter(None, needled), key=lambda own: -(own[0]["step"] or 0))[:_MOST_WITH_DEPTHS]
-    found = []
+    needle_scores = [
+        [row for row in rows if row["length"] and row["file"] and "niah" in row["task"]] for rows in subjects
+    ]
+    newest = sorted(filter(None, needle_scores), key=lambda rows: -(rows[0]["step"] or 0))[:_MOST_WITH_DEPTHS]
+    depths = []
     for row in itertools.chain.from_iterable(newest):
         marks = defaultdict(list)
         try:
-            every = (band for shard in row["shards"] for band in bands(shard))
-            for band, own in zip(every, sealed.read_marks(database.folder / row["file"]), strict=True):
-                marks[band].append(own[row["filter"]]["metrics"][row["metric"]])
+            sample_bands = (band for shard in row["shards"] for band in bands(shard))
+            for band, sample in zip(sample_bands, sealed.read_marks(database.folder / row["file"]), strict=True):
+                marks[band].append(sample[row["filter"]]["metrics"][row["metric"]])
         except InputError as error:
             notices.append(str(error))
         except LookupError:
             continue  # Not RULER's documents after all.
         cells = [[statistics.fmean(marks[n]), len(marks[n])] if n in marks else None for n in range(_BANDS)]
-        about = {"subject": places[series.subject(row)], "task": row["task"], "options": names.options(row)}
-        found += [about | {"length": row["length"], "bands": cells}] if any(cells) else []
-    return found
+        if any(cells):
+            result = {"subject": places[series.subject(row)], "task": row["task"], "options": names.options(row)}
+            depths.append(result | {"length": row["length"], "bands": cells})
+    return depths
 
 
 def comparisons(
@@ -63,40 +67,42 @@ def comparisons(
 ) -> list[dict[str, Any]]:
     sides = [[matching.scores_of(database, name, wanted) for name in named]] if named else _neighbours(subjects)
     matched = filter(None, (matching.pairs(before, after, wanted) for before, after in sides))
-    found = []
+    compared = []
     for pairs in itertools.islice(matched, _MOST_COMPARISONS):
         try:
-            found.append(_comparison(database, pairs))
+            compared.append(_comparison(database, pairs))
         except InputError as error:
             notices.append(str(error))
-    if named and not found and not notices:
+    if named and not compared and not notices:
         raise InputError(
             f"{named[0]} has no task in common with {named[1]}.", "`evalsweep scores` shows what each has."
         )
-    return found
+    return compared
 
 
 def _neighbours(subjects: Subjects) -> Iterator[Sequence[Sequence[Row]]]:
-    """Each model's newest steps in turn, and then each checkpoint without a step against the first of those."""
+    """Yields pairs to compare: each model's newest steps in turn, then those without a step against their first."""
     lines = defaultdict(list)
-    for own in subjects:
-        lines[None if own[0]["step"] is None else series.line(own[0])].append(own)
+    for scores in subjects:
+        lines[None if scores[0]["step"] is None else series.line(scores[0])].append(scores)
     stepless = lines.pop(None, [])
-    turns = itertools.zip_longest(*(reversed(list(itertools.pairwise(own))) for own in lines.values()))
+    turns = itertools.zip_longest(*(reversed(list(itertools.pairwise(line))) for line in lines.values()))
     yield from (pair for turn in turns for pair in turn if pair)
     yield from ((stepless[0], other) for other in stepless[1:])
 
 
 def _comparison(database: Database, pairs: Sequence[Pair]) -> dict[str, Any]:
-    found, names = compare_pairs(database, pairs), series.Names([row for _, row in pairs])
+    comparison = compare_pairs(database, pairs)
+    names = series.Names([row for _, row in pairs])
     most = min(100, max(2, _MOST_FLIPS // (2 * len(pairs))))
     tasks = []
-    for (_, result), row, contrast in zip(pairs, found.rows, found.contrasts, strict=True):
+    for (_, result), row, contrast in zip(pairs, comparison.rows, comparison.contrasts, strict=True):
         flips = contrast.flips() or []
-        shown = [flip for way in (False, True) for flip in [own for own in flips if own.is_fixed == way][:most]]
-        about = {"name": names.task(result), "metric": series.metric_name(result)}
-        tasks.append(row | about | {"flips": list(_flips(database, shown))})
-    return {"a": found.rows[0]["a"], "b": found.rows[0]["b"], "notices": found.notices, "tasks": tasks}
+        broke = [flip for flip in flips if not flip.is_fixed][:most]
+        fixed = [flip for flip in flips if flip.is_fixed][:most]
+        titles = {"name": names.task(result), "metric": series.metric_name(result)}
+        tasks.append(row | titles | {"flips": list(_flips(database, broke + fixed))})
+    return {"a": comparison.rows[0]["a"], "b": comparison.rows[0]["b"], "notices": comparison.notices, "tasks": tasks}
 
 
 def _flips(database: Database, flips: Sequence[Flip]) -> Iterator[dict[str, Any]]:
@@ -105,16 +111,14 @@ def _flips(database: Database, flips: Sequence[Flip]) -> Iterator[dict[str, Any]
         yield {name: after[name] for name in ("task", "doc_id", "flip")} | {
             "prompt": excerpts.end(after["prompt"], _EXCERPT),
             "target": excerpts.start(excerpts.target(after), _EXCERPT),
-            "answers": [_both_ends(excerpts.response(own)) for own in pair],
-            "scores": [excerpts.metrics(own) for own in pair],
+            "answers": [_both_ends(excerpts.response(sample)) for sample in pair],
+            "scores": [excerpts.metrics(sample) for sample in pair],
         }
 
 
 def _both_ends(text: str) -> str:
-    """A long answer's conclusion is at its end."""
+    """Cuts out the middle of a long answer, since its conclusion is at its end."""
+    if len(text) <= _EXCERPT:
+        return text
     half = _EXCERPT // 2
-    return (
-        text
-        if len(text) <= _EXCERPT
-        else f"{text[:half]}\n[... {len(text) - 2 * half:,} characters ...]\n{text[-half:]}"
-    )
+    return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters ...]\n{text[-half:]}"

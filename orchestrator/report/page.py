@@ -22,22 +22,22 @@ _MOST_RUNS = 30
 
 
 def write(database: Database, wanted: Filter, compared: tuple[str, str] | None, target: Path) -> list[str]:
-    """Returns notices of what had to be left out."""
+    """Writes the report to `target`, and returns notices of what had to be left out."""
     from plotly.offline import get_plotlyjs
 
     if not (rows := [row for row in queries.scores(database, wanted, main=True) if row["value"] is not None]):
         raise InputError("no scores match.", "`evalsweep scores` lists them.")
-    names, notices = series.Names(rows), list[str]()
-    found = series.grouped(rows, series.subject).values()
-    subjects = sorted(found, key=lambda own: (own[0]["model"], names.engine(own[0])))
-    places = {series.subject(own[0]): place for place, own in enumerate(subjects)}
-    tops = {row["id"] for row in (rows if wanted.tasks else series.top_level(rows))}
+    names = series.Names(rows)
+    notices: list[str] = []
+    subjects = series.by_subject(rows, names)
+    places = {series.subject(scores[0]): place for place, scores in enumerate(subjects)}
+    top_ids = {row["id"] for row in (rows if wanted.tasks else series.top_level(rows))}
     data = {
         "made": datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         "subjects": [
-            {"name": names.subject(own[0]), "line": names.line(own[0]), "step": own[0]["step"]} for own in subjects
+            {"name": names.subject(row), "line": names.line(row), "step": row["step"]} for row, *_ in subjects
         ],
-        "measures": [_measure(own, names, places, tops) for own in series.by_measure(rows)],
+        "measures": [_measure(scores, names, places, top_ids) for scores in series.by_measure(rows)],
         "depths": details.needle_depths(database, subjects, places, names, notices),
         "comparisons": details.comparisons(database, subjects, compared, wanted, notices),
         "runs": _runs(database, {row["run"] for row in rows}),
@@ -53,8 +53,9 @@ def write(database: Database, wanted: Filter, compared: tuple[str, str] | None, 
     return notices
 
 
-def _measure(rows: Sequence[Row], names: series.Names, places: dict[Any, int], tops: set[int]) -> dict[str, Any]:
-    first, ordered = rows[0], sorted(rows, key=lambda row: places[series.subject(row)])
+def _measure(rows: Sequence[Row], names: series.Names, places: dict[Any, int], top_ids: set[int]) -> dict[str, Any]:
+    first = rows[0]
+    ordered = sorted(rows, key=lambda row: places[series.subject(row)])
     return {
         "task": first["task"],
         "metric": series.metric_name(first),
@@ -62,7 +63,7 @@ def _measure(rows: Sequence[Row], names: series.Names, places: dict[Any, int], t
         "hardware": first["options"].get("speed", {}).get("hardware"),
         "length": first["length"],
         "sign": series.sign(first),
-        "top": any(row["id"] in tops for row in rows),
+        "top": any(row["id"] in top_ids for row in rows),
         "subjects": [places[series.subject(row)] for row in ordered],
         "values": [_short(row["value"]) for row in ordered],
         "stderrs": [_short(row["stderr"]) for row in ordered],
@@ -75,7 +76,7 @@ def _short(value: float | None) -> float | None:
 
 
 def _runs(database: Database, ids: set[int]) -> list[dict[str, Any]]:
-    """Also those that were interrupted, whose responses a later run may have scored."""
+    """Returns the runs with these ids, and earlier unfinished ones, whose responses a later run may have scored."""
     computing = (run for run in runs.read(database) if run["seconds"].get("computing"))
     wanted = (run for run in computing if run["id"] in ids or (run["state"] != "complete" and run["id"] < max(ids)))
     fields = ("id", "state", "started_at", "seconds", "tokens")

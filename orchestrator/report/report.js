@@ -8,15 +8,17 @@ const COLOURS = ["#2a6fd6", "#e07b16", "#1a9a68", "#c2408f", "#7a57c9", "#14a0b8
 const SHADES = [[0, "#d1483a"], [0.5, "#f4e3a1"], [1, "#2f9469"]];
 const PAGE_ROWS = 50;
 const MOST_LEVELS = 4;
+// Each has its name, its seconds, and the length of run above which it is used.
+const TIME_UNITS = [["hours", 3600, 7200], ["minutes", 60, 300]];
 
 const lines = [...new Set(data.subjects.map((subject) => subject.line))];
 const hiddenLines = new Set();
 const colour = (line) => COLOURS[lines.indexOf(line) % COLOURS.length];
 
 function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
 }
 
 // Plotly reads tags in its labels, and fills in %{...} in its templates.
@@ -29,7 +31,13 @@ const caption = (measure) => joined(measure.metric, measure.options, !measure.op
 
 function figure(value) {
   const size = Math.abs(value);
-  return size < 100 ? value.toFixed(4) : size < 1e6 ? value.toFixed(1) : value.toExponential(3);
+  if (size < 100) return value.toFixed(4);
+  return size < 1e6 ? value.toFixed(1) : value.toExponential(3);
+}
+
+function pValue(p) {
+  if (p === null) return "";
+  return p < 0.001 ? "<0.001" : p.toFixed(3);
 }
 
 function pointsOf(measure) {
@@ -40,13 +48,14 @@ function pointsOf(measure) {
 
 function shownMeasures() {
   const text = $("#search").value.trim().toLowerCase();
-  return data.measures.filter((own) => (text ? own.task.toLowerCase().includes(text) : own.top || $("#members").checked));
+  return data.measures.filter((measure) =>
+    (text ? measure.task.toLowerCase().includes(text) : measure.top || $("#members").checked));
 }
 
-function choice(label, options, chosen) {
-  const select = element("select", { onchange: () => chosen(Number(select.value)) });
+function dropdown(label, options, onChoice) {
+  const select = element("select", { onchange: () => onChoice(Number(select.value)) });
   for (const [value, text] of options) select.append(element("option", { value }, text));
-  chosen(options[0][0]);
+  onChoice(options[0][0]);
   return element("label", {}, `${label} `, select);
 }
 
@@ -56,7 +65,7 @@ const watcher = new IntersectionObserver((entries) => {
   for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
     watcher.unobserve(target);
     const { traces, layout } = drawings.get(target)();
-    const axis = (own) => ({ automargin: true, gridcolor: "#eceff3", zeroline: false, ...own });
+    const axis = (settings) => ({ automargin: true, gridcolor: "#eceff3", zeroline: false, ...settings });
     Plotly.newPlot(target, traces, {
       margin: { l: 10, r: 10, t: 8, b: 10 }, font: { family: "system-ui, sans-serif", size: 11, color: "#4a5563" },
       showlegend: false, hovermode: "closest", ...layout, xaxis: axis(layout.xaxis), yaxis: axis(layout.yaxis),
@@ -88,9 +97,9 @@ const symbols = (points) => points.map((point) => (point.note ? "circle-open" : 
 const bars = (points, color) => ({ array: points.map((point) => 1.96 * point.stderr), color, thickness: 1.2, width: 3 });
 
 function curve(points, color) {
-  const known = points.filter((point) => point.stderr !== null);
-  const edge = (way) => known.map((point) => point.value + way * 1.96 * point.stderr);
-  const steps = known.map((point) => point.step);
+  const withErrors = points.filter((point) => point.stderr !== null);
+  const edge = (way) => withErrors.map((point) => point.value + way * 1.96 * point.stderr);
+  const steps = withErrors.map((point) => point.step);
   const band = {
     name: "band", x: [...steps, ...steps.toReversed()], y: [...edge(1), ...edge(-1).reverse()], fill: "toself",
     fillcolor: `${color}26`, mode: "none", hoverinfo: "skip",
@@ -98,7 +107,7 @@ function curve(points, color) {
   const sizes = points.map((point) => (point.note ? 8 : points.length > 60 ? 0 : 5));
   return [band, {
     x: points.map((point) => point.step), y: points.map((point) => point.value), mode: "lines+markers", ...hover(points),
-    line: { color, width: points.length > 60 ? 1.2 : 2 }, error_y: known.length === 1 ? bars(points, color) : undefined,
+    line: { color, width: points.length > 60 ? 1.2 : 2 }, error_y: withErrors.length === 1 ? bars(points, color) : undefined,
     marker: { size: sizes, symbol: symbols(points), opacity: 1, line: { color, width: 1 } },
   }];
 }
@@ -110,7 +119,7 @@ function overSteps(points) {
     x: ends, y: [point.value, point.value], mode: "lines", line: { color: colour(point.line), dash: "dot", width: 1.5 },
     ...hover([point, point]),
   }));
-  const curves = [...Map.groupBy(stepped, (point) => point.line)].flatMap(([line, own]) => curve(own, colour(line)));
+  const curves = [...Map.groupBy(stepped, (point) => point.line)].flatMap(([line, linePoints]) => curve(linePoints, colour(line)));
   return { traces: [...levels, ...curves], layout: { xaxis: { title: { text: "step", standoff: 4 } } } };
 }
 
@@ -138,7 +147,8 @@ function showLegend() {
   $("#legend").append(...lines.map((line) => {
     const box = element("input", { type: "checkbox", checked: true, style: `accent-color: ${colour(line)}` });
     box.onchange = () => {
-      box.checked ? hiddenLines.delete(line) : hiddenLines.add(line);
+      if (box.checked) hiddenLines.delete(line);
+      else hiddenLines.add(line);
       showCurves();
     };
     return element("label", {}, box, ` ${line}`);
@@ -195,7 +205,7 @@ function heatMap(title, subtitle, cells, yTitle) {
   const lengths = [...new Set(cells.map((cell) => cell.length))].sort((one, other) => one - other);
   const rows = [...new Set(cells.map((cell) => cell.row))];
   const laidOut = (pick, none = null) => rows.map((row) => lengths.map((length) => {
-    const cell = cells.find((own) => own.row === row && own.length === length);
+    const cell = cells.find((other) => other.row === row && other.length === length);
     return cell && cell.value !== null ? pick(cell) : none;
   }));
   return card(title, subtitle, Math.max(130, 70 + 30 * rows.length), () => ({
@@ -216,14 +226,14 @@ function showRuler() {
   const measures = data.measures.filter((measure) => measure.length);
   const indexes = [...new Set(measures.flatMap((measure) => measure.subjects))].sort((one, other) => other - one);
   if (!indexes.length) return false;
-  $("#ruler .controls").append(choice("Checkpoint", indexes.map((index) => [index, data.subjects[index].name]), (index) => {
+  $("#ruler .controls").append(dropdown("Checkpoint", indexes.map((index) => [index, data.subjects[index].name]), (index) => {
     const cells = measures.flatMap((measure) => pointsOf(measure).filter((point) => point.index === index).map((point) => ({
       row: [measure.task, measure.options.match(/variant \w+/)].join(" ").trim(), options: apartFromLength(measure.options),
       length: measure.length, value: point.value, detail: joined(withError(point), point.note),
     })));
-    const maps = [...Map.groupBy(cells, (cell) => cell.options)].map(([options, own]) => heatMap("Tasks by length", options, own, ""));
-    const depths = Map.groupBy(data.depths.filter((own) => own.subject === index),
-      (own) => JSON.stringify([own.task, joined(apartFromLength(own.options), own.options.match(/variant \w+/)?.[0])]));
+    const maps = [...Map.groupBy(cells, (cell) => cell.options)].map(([options, group]) => heatMap("Tasks by length", options, group, ""));
+    const depths = Map.groupBy(data.depths.filter((depth) => depth.subject === index),
+      (depth) => JSON.stringify([depth.task, joined(apartFromLength(depth.options), depth.options.match(/variant \w+/)?.[0])]));
     for (const [key, results] of depths) {
       const bands = results.flatMap(({ length, bands }) => bands.map((band, place) => ({
         row: `${(100 * place) / bands.length}–${(100 * (place + 1)) / bands.length}%`, length,
@@ -252,9 +262,9 @@ function showComparison(comparison) {
     $("#flips tr.chosen")?.classList.remove("chosen");
     row.classList.add("chosen");
     const total = task.fixed + task.broke;
-    const text = task.fixed === null ? "Its samples cannot be paired as right or wrong."
-      : total > task.flips.length ? `${task.flips.length} of ${total} are shown. \`evalsweep samples --flipped\` has all.`
-      : `${counted(total, "sample")} flipped.`;
+    let text = `${counted(total, "sample")} flipped.`;
+    if (total > task.flips.length) text = `${task.flips.length} of ${total} are shown. \`evalsweep samples --flipped\` has all.`;
+    if (task.fixed === null) text = "Its samples cannot be paired as right or wrong.";
     $("#flips .samples").replaceChildren(element("p", {}, `${task.name}: ${text}`), ...task.flips.map((flip) => flipCard(flip, comparison)));
     for (const prompt of document.querySelectorAll("#flips .prompt")) prompt.scrollTop = prompt.scrollHeight;
   };
@@ -262,7 +272,7 @@ function showComparison(comparison) {
     const cells = [
       figure(task.value_a), figure(task.value_b), signed(task.difference),
       task.low === null ? "" : `${signed(task.low)} to ${signed(task.high)}`,
-      task.p_holm === null ? "" : task.p_holm < 0.001 ? "<0.001" : task.p_holm.toFixed(3), task.fixed ?? "", task.broke ?? "",
+      pValue(task.p_holm), task.fixed ?? "", task.broke ?? "",
     ];
     const row = element("tr", { onclick: () => pick(task, row) }, element("td", {}, task.name, " ", element("small", {}, task.metric)),
       ...cells.map((cell) => element("td", {}, `${cell}`)), element("td", { className: `text ${task.verdict}` }, task.verdict),
@@ -279,8 +289,8 @@ function showComparison(comparison) {
 }
 
 function showFlips() {
-  const options = data.comparisons.map((own, place) => [place, `${own.a} → ${own.b}`]);
-  if (options.length) $("#flips .controls").append(choice("Change", options, (place) => showComparison(data.comparisons[place])));
+  const options = data.comparisons.map((comparison, place) => [place, `${comparison.a} → ${comparison.b}`]);
+  if (options.length) $("#flips .controls").append(dropdown("Change", options, (place) => showComparison(data.comparisons[place])));
   return options.length > 0;
 }
 
@@ -289,7 +299,7 @@ function showFlips() {
 function showTime() {
   const parts = { preparing: COLOURS[4], hashing: COLOURS[5], loading: COLOURS[1], computing: COLOURS[2], waiting: "#b8c0ca" };
   const longest = Math.max(...data.runs.map((run) => run.seconds.computing + run.seconds.waiting + run.seconds.loading));
-  const [unit, size] = longest > 7200 ? ["hours", 3600] : longest > 300 ? ["minutes", 60] : ["seconds", 1];
+  const [unit, size] = TIME_UNITS.find(([, , above]) => longest > above) ?? ["seconds", 1];
   const names = data.runs.map((run) => plain(`run ${run.id}, ${run.started_at.slice(0, 10)}, ${run.state}`));
   const traces = Object.entries(parts).map(([name, color]) => ({
     type: "bar", orientation: "h", name, marker: { color }, y: names, x: data.runs.map((run) => (run.seconds[name] || 0) / size),

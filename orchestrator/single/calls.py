@@ -1,4 +1,4 @@
-"""The calls of a trial, which run in the process that holds its engine."""
+"""Defines the calls that run inside an `EngineProcess`, beside its engine."""
 
 import dataclasses
 import time
@@ -21,17 +21,17 @@ from evalsweep.workers.engines.base import Engine, Settings
 
 @dataclass(slots=True)
 class Reply:
-    """An answer so far."""
+    """Holds an answer as far as it has come, with its timings."""
 
     text: str = ""
     ids: list[int] = field(default_factory=list)
     prompt_tokens: int = 0
     tokens: int = 0
     finish_reason: str | None = None
-    """None until it has ended."""
+    """It is None until the answer has ended."""
     first_token_seconds: float | None = None
     token_seconds: float | None = None
-    """Of each token after the first."""
+    """It is the mean time of the tokens after the first."""
 
     @property
     def prompt_rate(self) -> float | None:
@@ -43,7 +43,7 @@ class Reply:
 
 
 class _Listener:
-    """The engine's sink."""
+    """Receives the engine's output for one request at a time, and notes when each piece came."""
 
     def __init__(self) -> None:
         self.notices: list[str] = []
@@ -80,16 +80,18 @@ class _Listener:
             raise InputError(f"it gave no answer ({outcome.reason}).", "Check the checkpoint and its settings.")
         if outcome is None:
             return Reply(self._answer.settled if self._answer else "")
-        later, times = max(0, outcome.tokens - 1), self._times
+        times = self._times
+        later_tokens = max(0, outcome.tokens - 1)
         ids = self._ids if len(self._ids) == outcome.tokens else []  # llama.cpp leaves out the parts of characters.
-        reply = Reply(outcome.text or "", ids, self._unshared - later, outcome.tokens, outcome.finish_reason)
-        if len(times) > 1 and later:
-            reply.token_seconds = (times[-1] - times[0]) / later
-        elif self._answer and later:
+        reply = Reply(outcome.text or "", ids, self._unshared - later_tokens, outcome.tokens, outcome.finish_reason)
+        if len(times) > 1 and later_tokens:
+            reply.token_seconds = (times[-1] - times[0]) / later_tokens
+        elif self._answer and later_tokens:
             reply.token_seconds = self._answer.token_seconds
         # An answer that came in one piece, and untimed, does not show when it began.
-        if times and (reply.token_seconds or not later):
-            reply.first_token_seconds = max(0, times[-1] - self._started - later * (reply.token_seconds or 0)) or None
+        if times and (reply.token_seconds or not later_tokens):
+            first_token_at = times[-1] - later_tokens * (reply.token_seconds or 0)
+            reply.first_token_seconds = max(0, first_token_at - self._started) or None
         return reply
 
     @property
@@ -102,7 +104,7 @@ _engines: list[Engine] = []
 
 
 @dataclass(frozen=True, slots=True)
-class Render:
+class RenderPrompt:
     """Returns the request as it fits the window, and its prompt's tokens."""
 
     request: Request
@@ -110,19 +112,22 @@ class Render:
     window: int
     limits: Limits
     messages: list[dict[str, str]] | None = None
-    """For a chat, those before the prompt."""
+    """In a chat, these messages come before the prompt."""
     think: bool | None = None
     length: int | None = None
-    """Cut the text to this many tokens."""
+    """The text is cut to this many tokens."""
 
     def run(self) -> tuple[Request, list[int]]:
-        encoder, text = self.tokenizer.encoder(), self.request.prompt
+        encoder = self.tokenizer.encoder()
+        text = self.request.prompt
         if self.length:
             short, long = 1, len(text)
             while short < long:
-                start = text[: (middle := (short + long + 1) // 2)]
-                fits = len(encoder.encode([start])[start]) <= self.length
-                short, long = (middle, long) if fits else (short, middle - 1)
+                middle = (short + long + 1) // 2
+                if len(encoder.encode([start := text[:middle]])[start]) <= self.length:
+                    short = middle
+                else:
+                    long = middle - 1
             text = text[:short]
         if self.messages is not None:
             text = encoder.chat([*self.messages, {"role": "user", "content": text}], think=self.think)
@@ -133,8 +138,8 @@ class Render:
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
-    """Returns the engine's notices and versions."""
+class LoadEngine:
+    """Starts the engine, and returns its notices and versions."""
 
     engine: str
     settings: Settings
@@ -145,13 +150,13 @@ class Load:
     def run(self) -> tuple[list[str], dict[str, str]]:
         files.link(self.files, folder := links_folder(self.scratch, self.digests))
         _engines.append(engine_class(self.engine)(folder, self.settings, _listener))
-        files.check_unchanged({name: own for name, own in self.files.items() if name in self.digests}, self.digests)
+        files.check_unchanged({name: file for name, file in self.files.items() if name in self.digests}, self.digests)
         return _listener.notices, dict(_engines[0].versions)
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
-    """Begins to answer the request, or without one goes on, for about this long."""
+class Generate:
+    """Begins to answer the request, or without one goes on with the last, for about `seconds`."""
 
     request: Request | None
     seconds: float

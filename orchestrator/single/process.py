@@ -1,4 +1,4 @@
-"""One checkpoint with its engine, in a process of its own, whose chatter goes to the log."""
+"""Holds one checkpoint's engine in a child process, whose output goes to the log."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ from evalsweep.orchestrator.plan.inspection import Inspector
 from evalsweep.orchestrator.plan.jobs import about
 from evalsweep.orchestrator.plan.preparer import Preparer
 from evalsweep.orchestrator.plan.selection import Candidate
-from evalsweep.orchestrator.single.calls import Answer, Load, Render, Reply
+from evalsweep.orchestrator.single.calls import Generate, LoadEngine, RenderPrompt, Reply
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.task_process import Call, CallFailed, TaskProcess
@@ -24,20 +24,20 @@ from evalsweep.workers import devices
 
 T = TypeVar("T")
 
-_GLANCE_SECONDS = 0.05
+_STREAM_SECONDS = 0.05
 
 
 @contextlib.contextmanager
-def passing_store() -> Iterator[tuple[Database, Path]]:
-    """Gives a store and a log for a trial that should leave nothing behind. Only a failure leaves its log."""
+def temporary_store() -> Iterator[tuple[Database, Path]]:
+    """Gives a store and a log for a command that should leave nothing behind. Only a failure leaves its log."""
     with tempfile.TemporaryDirectory(prefix="evalsweep-") as folder:
         with contextlib.closing(Database(Path(folder), create=True)) as database:
             yield database, (log := Path(folder).with_suffix(".log"))
         log.unlink(missing_ok=True)
 
 
-class Trial:
-    """Every fault is raised as an `InputError` that names the checkpoint."""
+class EngineProcess:
+    """Inspects, loads and asks one checkpoint. Every fault is raised as an `InputError` that names the checkpoint."""
 
     def __init__(self, candidate: Candidate, database: Database, log: Path, notice: Callable[[str], None]) -> None:
         self._checkpoint = candidate.checkpoint
@@ -51,7 +51,7 @@ class Trial:
         self.versions: dict[str, str] = {}
         preparer = Preparer(Memory(database), database.folder, self._process, None, lambda _: None, force=False)
         try:
-            with self._explained():
+            with self._naming_checkpoint():
                 self.job = Inspector(database, preparer, notice).inspect(candidate)
         except BaseException:
             self.close()
@@ -65,15 +65,17 @@ class Trial:
         think: bool | None = None,
         length: int | None = None,
     ) -> tuple[Request, list[int]]:
-        return self.run(Render(request, self.job.tokenizer, self.window, self.job.limits, messages, think, length))
+        return self.run(
+            RenderPrompt(request, self.job.tokenizer, self.window, self.job.limits, messages, think, length)
+        )
 
-    def hash(self) -> None:
-        with self._explained():
+    def hash_weights(self) -> None:
+        with self._naming_checkpoint():
             self.job.digests |= Memory(self._database).digest(self.job.layout.large)
 
     def choose_engine(self, longest: int) -> None:
         job = self.job
-        with self._explained():
+        with self._naming_checkpoint():
             job.choose_engine(engine_name(job.checkpoint, job.needs_transformers, devices.can_run_vllm), longest)
         if precision.is_float32_by_default(job) and devices.gpu_names():
             self._notice(precision.float32_notice(job))
@@ -82,18 +84,18 @@ class Trial:
         self.choose_engine(longest)
         job = self.job
         settings = dataclasses.replace(job.engine.settings, timing=timing)
-        call = Load(job.engine.name, settings, job.layout.files, job.digests, self.scratch)
+        call = LoadEngine(job.engine.name, settings, job.layout.files, job.digests, self.scratch)
         notices, self.versions = self.run(call)
         for text in notices:
             self._notice(text)
 
     def answer(self, request: Request) -> Reply:
-        return self.run(Answer(request, math.inf))
+        return self.run(Generate(request, math.inf))
 
     def stream(self, request: Request) -> Iterator[Reply]:
-        yield (reply := self.run(Answer(request, _GLANCE_SECONDS)))
+        yield (reply := self.run(Generate(request, _STREAM_SECONDS)))
         while not reply.finish_reason:
-            yield (reply := self.run(Answer(None, _GLANCE_SECONDS)))
+            yield (reply := self.run(Generate(None, _STREAM_SECONDS)))
 
     def restart(self) -> None:
         """Ends the process, with its engine. The next call starts another."""
@@ -105,11 +107,11 @@ class Trial:
         self._scratch.cleanup()
 
     def run(self, call: Call[T]) -> T:
-        with self._explained():
+        with self._naming_checkpoint():
             return self._process.submit(call).result()
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _naming_checkpoint(self) -> Iterator[None]:
         try:
             yield
         except InputError as error:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from evalsweep.orchestrator.plan.selection import Candidate
 from evalsweep.orchestrator.single.calls import Reply
-from evalsweep.orchestrator.single.process import Trial
+from evalsweep.orchestrator.single.process import EngineProcess
 from evalsweep.orchestrator.store import new_log, records, results, runs
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.records import Record
@@ -31,6 +31,7 @@ _FILLER = (
     "On day {n} the keeper climbed the tower, trimmed the lamp, and wrote down the wind, the tide and each ship that "
     "passed. Then she mended a net, baked some bread, and began a long letter to her brother in the city. "
 )
+# Each figure has a function that reads it from a reply, and says whether higher is better.
 _FIGURES: dict[str, tuple[Callable[[Reply], float | None], bool]] = {
     "generated_per_s": (lambda reply: reply.rate, True),
     "prompt_per_s": (lambda reply: reply.prompt_rate, True),
@@ -39,55 +40,55 @@ _FIGURES: dict[str, tuple[Callable[[Reply], float | None], bool]] = {
 STATES = ("cold", "cached")
 
 
-class Load(NamedTuple):
-    """What is timed: a prompt of this many tokens, or the user's own, and an answer of that many."""
+class SpeedCase(NamedTuple):
+    """Says what is timed: a prompt, as a number of tokens or as the user's text, and the answer's tokens."""
 
     prompt: int | str
     answer: int
 
 
-USUAL = (Load(38, 128), Load(1650, 32))
+DEFAULT_CASES = (SpeedCase(38, 128), SpeedCase(1650, 32))
 
 
 class Timing(NamedTuple):
-    load: Load
+    case: SpeedCase
     pairs: list[tuple[Reply, Reply]]
-    """Each prompt's answers, cold and then cached."""
+    """Each prompt is answered twice, cold and then cached."""
 
     @property
     def identical(self) -> float:
         return statistics.fmean(cold.text == cached.text for cold, cached in self.pairs)
 
     def values(self, figure: str, state: str) -> list[float]:
-        found = (_FIGURES[figure][0](pair[STATES.index(state)]) for pair in self.pairs)
-        return [own for own in found if own is not None]
+        values = (_FIGURES[figure][0](pair[STATES.index(state)]) for pair in self.pairs)
+        return [value for value in values if value is not None]
 
     def scores(self) -> Iterator[Score]:
-        """The first is the main one: the rate of whichever is longer, the answer or the prompt."""
-        reads_most = self.pairs[0][0].prompt_tokens > self.load.answer
-        for figure in sorted(_FIGURES, key=lambda name: name == "generated_per_s" and reads_most):
+        """Yields the main score first, which is the rate of whichever is longer, the answer or the prompt."""
+        prompt_is_longer = self.pairs[0][0].prompt_tokens > self.case.answer
+        for figure in sorted(_FIGURES, key=lambda name: name == "generated_per_s" and prompt_is_longer):
             for state in STATES:
-                own = self.values(figure, state)
-                # That of a median, for normal noise.
-                stderr = math.sqrt(math.pi / 2 / len(own)) * statistics.stdev(own) if own[1:] else None
-                median = statistics.median(own) if own else None
-                yield Score(figure, state, median, stderr, len(own), _FIGURES[figure][1])
+                values = self.values(figure, state)
+                # This is the standard error of a median, for normal noise.
+                stderr = math.sqrt(math.pi / 2 / len(values)) * statistics.stdev(values) if values[1:] else None
+                median = statistics.median(values) if values else None
+                yield Score(figure, state, median, stderr, len(values), _FIGURES[figure][1])
         yield Score("identical", "none", self.identical, None, len(self.pairs), True)
 
     def rows(self) -> Iterator[dict[str, Any]]:
         for place, state in enumerate(STATES):
             replies = [pair[place] for pair in self.pairs]
-            row: dict[str, Any] = {"prompt_tokens": statistics.median_low(own.prompt_tokens for own in replies)}
-            row |= {"generated_tokens": statistics.median_low(own.tokens for own in replies), "state": state}
+            row: dict[str, Any] = {"prompt_tokens": statistics.median_low(reply.prompt_tokens for reply in replies)}
+            row |= {"generated_tokens": statistics.median_low(reply.tokens for reply in replies), "state": state}
             for figure in _FIGURES:
-                own = self.values(figure, state)
-                row[figure] = statistics.median(own) if own else None
-                row |= {f"{figure}_low": min(own, default=None), f"{figure}_high": max(own, default=None)}
+                values = self.values(figure, state)
+                row[figure] = statistics.median(values) if values else None
+                row |= {f"{figure}_low": min(values, default=None), f"{figure}_high": max(values, default=None)}
             yield row | {"runs": len(replies), "identical": self.identical == 1}
 
 
-class Meter:
-    """One `speed` command, which the store knows as a run."""
+class SpeedRun:
+    """Times checkpoints for one `speed` command, which the store records as a run."""
 
     def __init__(
         self, database: Database, hardware: str | None, tags: Sequence[str], notice: Callable[[str], None]
@@ -100,78 +101,89 @@ class Meter:
         self._run = runs.start(
             database, {"tasks": [{"name": "speed"}]}, self._versions, devices.hardware(), forced=False
         )
-        self.problems: list[str] = []
+        self.problems: list[InputError] = []
 
     def time(
-        self, candidate: Candidate, loads: Sequence[Load], count: int, announce: Callable[[str], None]
+        self, candidate: Candidate, cases: Sequence[SpeedCase], count: int, announce: Callable[[str], None]
     ) -> Iterator[dict[str, Any]]:
-        database, own = self._database, candidate.checkpoint
-        with contextlib.closing(Trial(candidate, database, new_log(database.folder), self._notice)) as trial:
-            if trial.job.limits.always_samples:
+        database = self._database
+        label = candidate.checkpoint.label
+        with contextlib.closing(EngineProcess(candidate, database, new_log(database.folder), self._notice)) as process:
+            if process.job.limits.always_samples:
                 self._notice(
-                    f"the server of {own.label} gives no greedy answers, so it is timed sampling at temperature 1, "
+                    f"the server of {label} gives no greedy answers, so it is timed sampling at temperature 1, "
                     "and repeated answers may differ."
                 )
-            for timing in _measure(trial, loads, count, lambda text: announce(f"{own.label}: {text}")):
-                hardware = _hardware(trial, self._hardware)
-                results.tag(database, [_store(database, self._run, trial, timing, hardware)], self._tags)
-                self._versions |= trial.versions
-                about = {"name": own.label, **trial.job.names(), "engine": trial.job.engine.name, "hardware": hardware}
-                yield from (about | row for row in timing.rows())
+            for timing in _measure(process, cases, count, lambda text: announce(f"{label}: {text}")):
+                hardware = _hardware(process, self._hardware)
+                results.tag(database, [_store(database, self._run, process, timing, hardware)], self._tags)
+                self._versions |= process.versions
+                subject = {
+                    "name": label,
+                    **process.job.names(),
+                    "engine": process.job.engine.name,
+                    "hardware": hardware,
+                }
+                yield from (subject | row for row in timing.rows())
 
     def close(self) -> None:
         state = "incomplete" if self.problems else "timed"
-        runs.update(self._database, self._run, state=state, versions=self._versions, problems=self.problems)
+        problems = [str(problem) for problem in self.problems]
+        runs.update(self._database, self._run, state=state, versions=self._versions, problems=problems)
 
 
-def _measure(trial: Trial, loads: Sequence[Load], count: int, announce: Callable[[str], None]) -> Iterator[Timing]:
+def _measure(
+    process: EngineProcess, cases: Sequence[SpeedCase], count: int, announce: Callable[[str], None]
+) -> Iterator[Timing]:
     # The usual long prompt is shortened to fit. One that the user asked for is not.
-    loads = loads or [Load(min(int(own.prompt), trial.window - own.answer - 1), own.answer) for own in USUAL]
-    prepared = [(load, [_request(trial, load) for _ in range(1 + count)]) for load in loads]
-    trial.hash()
+    cases = cases or [
+        SpeedCase(min(int(case.prompt), process.window - case.answer - 1), case.answer) for case in DEFAULT_CASES
+    ]
+    prepared = [(case, [_request(process, case) for _ in range(1 + count)]) for case in cases]
+    process.hash_weights()
     announce("loading")
-    trial.load(max(length + load.answer for load, own in prepared for _, length in own), timing=True)
-    for load, ((warm_up, length), *requests) in prepared:
-        announce(f"timing {length:,} + {load.answer:,} tokens")
-        trial.answer(warm_up)
-        yield Timing(load, [(trial.answer(request), trial.answer(request)) for request, _ in requests])
+    process.load(max(length + case.answer for case, requests in prepared for _, length in requests), timing=True)
+    for case, ((warm_up, length), *requests) in prepared:
+        announce(f"timing {length:,} + {case.answer:,} tokens")
+        process.answer(warm_up)
+        yield Timing(case, [(process.answer(request), process.answer(request)) for request, _ in requests])
 
 
-def _request(trial: Trial, load: Load) -> tuple[Request, int]:
-    """A random number begins each prompt, so that no cache knows it, not even a server's from an earlier command."""
-    length = load.prompt if isinstance(load.prompt, int) else None
-    text = load.prompt if length is None else "".join(_FILLER.format(n=n) for n in range(1, length // 30 + 2))
-    sampling = Sampling(load.answer, temperature=float(trial.job.limits.always_samples))
-    asked = Request("generate_until", f"{secrets.randbelow(900_000) + 100_000} {text}", sampling=sampling)
-    request, tokens = trial.render(asked, None if trial.job.limits.completes else [], length=length)
-    if request.sampling != asked.sampling:
+def _request(process: EngineProcess, case: SpeedCase) -> tuple[Request, int]:
+    """Returns a request and its prompt's length. A random number begins it, so that not even a server has it cached."""
+    length = case.prompt if isinstance(case.prompt, int) else None
+    text = case.prompt if length is None else "".join(_FILLER.format(n=n) for n in range(1, length // 30 + 2))
+    sampling = Sampling(case.answer, temperature=float(process.job.limits.always_samples))
+    unfitted = Request("generate_until", f"{secrets.randbelow(900_000) + 100_000} {text}", sampling=sampling)
+    request, tokens = process.render(unfitted, None if process.job.limits.completes else [], length=length)
+    if request.sampling != unfitted.sampling:
         raise InputError(
-            f"{len(tokens):,} + {load.answer:,} tokens do not fit the window of {trial.job.checkpoint.label}, "
-            f"which is {trial.window:,}.",
+            f"{len(tokens):,} + {case.answer:,} tokens do not fit the window of {process.job.checkpoint.label}, "
+            f"which is {process.window:,}.",
             "Time a shorter prompt or answer.",
         )
     return request, len(tokens)
 
 
-def _hardware(trial: Trial, described: str | None) -> str:
-    """This machine's says nothing of a server elsewhere."""
+def _hardware(process: EngineProcess, described: str | None) -> str:
+    """Describes what the engine runs on. This machine's hardware says nothing of a server elsewhere."""
     if described:
         return described
-    if (serving := trial.job.serving) and not is_here(serving.address):
+    if (serving := process.job.serving) and not is_here(serving.address):
         return f"the server at {serving.address.host}"
-    found = devices.hardware()
-    cpu = f"{os.environ.get('OMP_NUM_THREADS') or found['cores']} cores of {found['cpu'] or found['machine']}"
-    used = Counter(found["gpus"][: None if serving else trial.job.engine.gpus])
-    return " and ".join([*(f"{count} x {name}" for name, count in used.items()), cpu])
+    machine = devices.hardware()
+    cpu = f"{os.environ.get('OMP_NUM_THREADS') or machine['cores']} cores of {machine['cpu'] or machine['machine']}"
+    gpus = Counter(machine["gpus"][: None if serving else process.job.engine.gpus])
+    return " and ".join([*(f"{count} x {name}" for name, count in gpus.items()), cpu])
 
 
-def _store(database: Database, run: int, trial: Trial, timing: Timing, hardware: str) -> int:
-    """The hardware is part of the variant, so that two machines' figures never join one series."""
-    job, load = trial.job, timing.load
-    prompt = load.prompt if isinstance(load.prompt, int) else f"text {digest(load.prompt)[:6]}"
-    options: dict[str, Any] = {"speed": {"prompt": prompt, "answer": load.answer, "hardware": hardware}}
+def _store(database: Database, run: int, process: EngineProcess, timing: Timing, hardware: str) -> int:
+    """Adds the result. Its variant covers the hardware, so that two machines' figures never join one series."""
+    job, case = process.job, timing.case
+    prompt = case.prompt if isinstance(case.prompt, int) else f"text {digest(case.prompt)[:6]}"
+    options: dict[str, Any] = {"speed": {"prompt": prompt, "answer": case.answer, "hardware": hardware}}
     # These change no score, and so are not in the engine key. But they do change the speed.
-    neutral = {name: own for name, own in job.arguments.engine_args.items() if name not in job.engine.identity}
+    neutral = {name: value for name, value in job.arguments.engine_args.items() if name not in job.engine.identity}
     options["speed"] |= {"settings": redact(neutral)} if neutral and not job.serving else {}
     options["speed"] |= {"temperature": 1} if job.limits.always_samples else {}
     key = digest(["speed", REVISION, options])
@@ -179,7 +191,7 @@ def _store(database: Database, run: int, trial: Trial, timing: Timing, hardware:
     result |= {"window": None, "truncated": 0, "capped": 0, "finished_at": time.time()}
     task: dict[str, Any] = {"definition": key, "data": None, "prompting": None, "total": None}
     task |= {"shards": [], "members": []}
-    files = {name: own.sha256 for name, own in job.digests.items()}
+    files = {name: file.sha256 for name, file in job.digests.items()}
     name = records.new_name(job.fingerprint, key, ".json")
     record = Record(name, result, files, dict(job.engine.identity), task, list(timing.scores()), None)
     records.write(database.folder, record)

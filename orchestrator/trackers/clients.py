@@ -1,4 +1,4 @@
-"""The calls that hand scores to TensorBoard, Weights & Biases and MLflow, in a process of their own."""
+"""Hands scores to TensorBoard, Weights & Biases and MLflow. This code runs in a child process."""
 
 import os
 import socket
@@ -28,14 +28,14 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    """It drops a curve's later points when an earlier step follows them, and a sweep begins with the newest checkpoint.
+    """Writes each run's file anew, in the order of its steps, and removes the last one.
 
-    So each run's file is written anew, in order, and replaces the last.
+    TensorBoard drops a curve's later points when an earlier step follows them, and a sweep begins with the newest step.
     """
 
     def __init__(self, place: str) -> None:
         self._folder = Path(place).expanduser()
-        self._known: dict[str, dict[tuple[int, str], Point]] = {}
+        self._points: dict[str, dict[tuple[int, str], Point]] = {}
 
     def log(self, run: str, points: Sequence[Point]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -43,20 +43,20 @@ class TensorBoard:
 
         folder = self._folder.joinpath(*(part.lstrip(".") or "_" for part in run.split("/")))
         folder.mkdir(parents=True, exist_ok=True)
-        old = sorted(folder.glob("events.out.tfevents.*.evalsweep"))
-        if run not in self._known:
-            self._known[run] = {(own.step, own.name): own for file in old for own in self._read(file)}
-        self._known[run] |= {(own.step, own.name): own for own in points}
-        new = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.evalsweep"
-        with (draft := draft_of(new)).open("wb") as stream:
+        old_files = sorted(folder.glob("events.out.tfevents.*.evalsweep"))
+        if run not in self._points:
+            self._points[run] = {(point.step, point.name): point for file in old_files for point in self._read(file)}
+        self._points[run] |= {(point.step, point.name): point for point in points}
+        new_file = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.evalsweep"
+        with (draft := draft_of(new_file)).open("wb") as stream:
             writer = RecordWriter(stream)
             writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-            for _, point in sorted(self._known[run].items()):
+            for _, point in sorted(self._points[run].items()):
                 event = Event(wall_time=point.time, step=point.step)
                 event.summary.value.add(tag=point.name, simple_value=point.value)
                 writer.write(event.SerializeToString())
-        draft.replace(new)
-        for file in old:
+        draft.replace(new_file)
+        for file in old_files:
             file.unlink(missing_ok=True)
 
     def close(self) -> None:
@@ -66,11 +66,15 @@ class TensorBoard:
         from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
         events = LegacyEventFileLoader(str(file)).Load()
-        return [Point(own.tag, e.step, own.simple_value, e.wall_time) for e in events for own in e.summary.value]
+        return [
+            Point(scalar.tag, event.step, scalar.simple_value, event.wall_time)
+            for event in events
+            for scalar in event.summary.value
+        ]
 
 
 class WeightsAndBiases:
-    """Its own step may only grow, so the training step is an axis of its own."""
+    """Logs the training step as a separate axis, because the step that wandb keeps may only grow."""
 
     def __init__(self, place: str) -> None:
         self._entity, _, self._project = place.rpartition("/")
@@ -109,8 +113,8 @@ class MLflow:
 
         self._client = MlflowClient(place or None)
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "evalsweep"
-        found = self._client.get_experiment_by_name(name)
-        self._experiment = found.experiment_id if found else self._client.create_experiment(name)
+        experiment = self._client.get_experiment_by_name(name)
+        self._experiment = experiment.experiment_id if experiment else self._client.create_experiment(name)
         self._runs: dict[str, str] = {}
 
     def log(self, run: str, points: Sequence[Point]) -> None:
@@ -118,11 +122,13 @@ class MLflow:
 
         if run not in self._runs:
             key = digest(run)
-            found = self._client.search_runs([self._experiment], f"tags.evalsweep = '{key}'")
-            own = found[0] if found else self._client.create_run(self._experiment, None, {"evalsweep": key}, run)
-            self._runs[run] = own.info.run_id
-        metrics = [Metric(own.name, own.value, round(own.time * 1000), own.step) for own in points]
-        for start in range(0, len(metrics), 1000):  # The most that it takes at once.
+            matches = self._client.search_runs([self._experiment], f"tags.evalsweep = '{key}'")
+            mlflow_run = (
+                matches[0] if matches else self._client.create_run(self._experiment, None, {"evalsweep": key}, run)
+            )
+            self._runs[run] = mlflow_run.info.run_id
+        metrics = [Metric(point.name, point.value, round(point.time * 1000), point.step) for point in points]
+        for start in range(0, len(metrics), 1000):  # It takes no more at once.
             self._client.log_batch(self._runs[run], metrics[start : start + 1000])
 
     def close(self) -> None:
@@ -131,19 +137,21 @@ class MLflow:
 
 
 _KINDS: dict[str, Callable[[str], Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
-_open: dict[Target, Tracker] = {}
+_connected: dict[Target, Tracker] = {}
 
 
 @dataclass(frozen=True, slots=True)
-class Log:
+class SendPoints:
+    """Sends each run's points to one tracker, which stays connected until the last call."""
+
     target: Target
     runs: dict[str, list[Point]]
     is_last: bool
 
     def run(self) -> None:
-        if self.runs and self.target not in _open:
-            _open[self.target] = _KINDS[self.target.tracker](self.target.place)
+        if self.runs and self.target not in _connected:
+            _connected[self.target] = _KINDS[self.target.tracker](self.target.place)
         for run, points in self.runs.items():
-            _open[self.target].log(run, points)
-        if self.is_last and self.target in _open:
-            _open.pop(self.target).close()
+            _connected[self.target].log(run, points)
+        if self.is_last and self.target in _connected:
+            _connected.pop(self.target).close()

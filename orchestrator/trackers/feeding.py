@@ -14,33 +14,35 @@ from evalsweep.orchestrator.store.queries import Row
 from evalsweep.orchestrator.sweep.trackers import Target
 from evalsweep.orchestrator.task_process import TaskProcess
 from evalsweep.orchestrator.text import describe_options
-from evalsweep.orchestrator.trackers.clients import Log, Point
+from evalsweep.orchestrator.trackers.clients import Point, SendPoints
+from evalsweep.tasks.errors import InputError
 
 _RETRY_SECONDS = 60
 
 
-class Tracking:
-    def __init__(self, targets: Sequence[str], log: Path, fault: Callable[[str], None]) -> None:
+class TrackerFeeds:
+    def __init__(self, targets: Sequence[str], log: Path, on_error: Callable[[InputError], None]) -> None:
         self._feeds = []
         for target in dict.fromkeys(map(Target.parse, targets)):
             if find_spec(target.tracker):
-                self._feeds.append(_Feed(target, log, fault))
+                self._feeds.append(_Feed(target, log, on_error))
             else:
-                fault(f"{target.tracker} is not installed.\nInstall evalsweep's `{target.tracker}` extra.")
+                remedy = f"Install evalsweep's `{target.tracker}` extra."
+                on_error(InputError(f"{target.tracker} is not installed.", remedy))
 
     def __bool__(self) -> bool:
         return bool(self._feeds)
 
     def send(self, rows: Sequence[Row]) -> None:
-        """Never waits. Call it now and then, also with no rows, so that what was held back goes out."""
+        """Queues the rows without waiting. Call it now and then with none, so that what was held back goes out."""
         points = [point for row in rows for point in _points(row)]
         for feed in self._feeds:
             feed.waiting += points
             feed.advance()
 
-    def finish(self, patience: float, is_interrupted: Callable[[], object] = lambda: False) -> None:
-        deadline = time.monotonic() + patience
-        while [own for own in self._feeds if not own.advance(to_end=True)]:
+    def finish(self, timeout: float, is_interrupted: Callable[[], object] = lambda: False) -> None:
+        deadline = time.monotonic() + timeout
+        while [feed for feed in self._feeds if not feed.advance(to_end=True)]:
             if time.monotonic() > deadline or is_interrupted():
                 break
             time.sleep(0.05)
@@ -49,52 +51,57 @@ class Tracking:
 
 
 class _Feed:
-    def __init__(self, target: Target, log: Path, fault: Callable[[str], None]) -> None:
+    """Sends points to one tracker, one call at a time, and tries again some time after a failure."""
+
+    def __init__(self, target: Target, log: Path, on_error: Callable[[InputError], None]) -> None:
         self._target = target
-        self._fault = fault
+        self._on_error = on_error
         self._process = TaskProcess(log, trust_remote_code=False)
         self._sent: list[tuple[str, Point]] = []
-        self._errand: futures.Future[None] | None = None
+        self._call: futures.Future[None] | None = None
         self._ending = False
         self._failed_at: float | None = None
         self.waiting: list[tuple[str, Point]] = []
 
     def advance(self, *, to_end: bool = False) -> bool:
-        """Returns whether it has ended."""
-        if self._errand and not self._errand.done():
+        """Starts the next call if one is due, and returns whether the feed has ended."""
+        if self._call and not self._call.done():
             return False
-        if self._errand and (error := self._errand.exception()):
+        if self._call and (error := self._call.exception()):
             if self._ending or self._failed_at is None:
-                self._tell(f"failed ({error})")
-            self._failed_at, self.waiting = time.monotonic(), self._sent + self.waiting
-        self._errand = None
+                self._report(f"failed ({error})")
+            self._failed_at = time.monotonic()
+            self.waiting = self._sent + self.waiting
+        self._call = None
         if self._ending:
             return True
-        rested = self._failed_at is None or time.monotonic() - self._failed_at > _RETRY_SECONDS
-        if to_end or (self.waiting and rested):
+        may_retry = self._failed_at is None or time.monotonic() - self._failed_at > _RETRY_SECONDS
+        if to_end or (self.waiting and may_retry):
             runs = defaultdict(list)
-            self._sent, self.waiting, self._ending = self.waiting, [], to_end
+            self._sent, self.waiting = self.waiting, []
+            self._ending = to_end
             for run, point in self._sent:
                 runs[run].append(point)
-            self._errand = self._process.submit(Log(self._target, dict(runs), to_end))
+            self._call = self._process.submit(SendPoints(self._target, dict(runs), to_end))
         return False
 
     def close(self) -> None:
-        if self._errand:
-            self._tell("did not finish in time")
+        if self._call:
+            self._report("did not finish in time")
         self._process.close()
 
-    def _tell(self, what: str) -> None:
-        self._fault(f"{self._target} {what}.\nThe scores are in the store, and `export --to` sends them again.")
+    def _report(self, what: str) -> None:
+        remedy = "The scores are in the store, and `export --to` sends them again."
+        self._on_error(InputError(f"{self._target} {what}.", remedy))
 
 
 def _points(row: Row) -> Iterator[tuple[str, Point]]:
-    """The names carry the keys, since a tracker joins whatever has one name into a curve."""
+    """Yields a score's points with their run. Names carry keys, since a tracker joins all of one name in a curve."""
     model = series.checkpoint_name(row) if row["step"] is None else row["model"]
     run = f"{model} {series.engine_name(row)} {row['engine_key'][:6]}"
-    about = " ".join(filter(None, [describe_options(row["options"]), row["variant"][:6]]))
+    variant = " ".join(filter(None, [describe_options(row["options"]), row["variant"][:6]]))
     moment = datetime.datetime.fromisoformat(row["finished_at"]).timestamp()
     for group, value in ((row["task"], row["value"]), (f"{row['task']} stderr", row["stderr"])):
         if value is not None:
-            name = f"{group.replace('/', '_')}/{series.metric_name(row)} {about}".replace(",", "")
+            name = f"{group.replace('/', '_')}/{series.metric_name(row)} {variant}".replace(",", "")
             yield run, Point(re.sub(r"[^\w ./-]", "_", name), row["step"] or 0, value, moment)

@@ -7,7 +7,7 @@ from pathlib import Path
 from evalsweep.orchestrator.store import queries, results
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.sweep.spec import Sweep
-from evalsweep.orchestrator.trackers.feeding import Tracking
+from evalsweep.orchestrator.trackers.feeding import TrackerFeeds
 
 _FINISH_SECONDS = 120
 
@@ -16,13 +16,14 @@ class Publisher:
     def __init__(self, database: Database, sweep: Sweep, log: Path, notice: Callable[[str], None]) -> None:
         self._database = database
         self._tags = sweep.tag
-        self._tracking = Tracking(sweep.log_to, log, functools.cache(notice))
+        notice_once = functools.cache(notice)
+        self._feeds = TrackerFeeds(sweep.log_to, log, lambda error: notice_once(str(error)))
 
     def publish(self, ids: Sequence[int]) -> None:
         results.tag(self._database, ids, self._tags)
-        if self._tracking:
+        if self._feeds:
             rows = queries.scores_of(self._database, ids) if ids else []
-            self._tracking.send([row for row in rows if not row["superseded"]])
+            self._feeds.send([row for row in rows if not row["superseded"]])
 
     def finish(self, is_interrupted: Callable[[], object]) -> None:
-        self._tracking.finish(_FINISH_SECONDS, is_interrupted)
+        self._feeds.finish(_FINISH_SECONDS, is_interrupted)

@@ -16,65 +16,71 @@ from evalsweep.tasks.errors import InputError
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class GarbageItem:
     kind: str
     name: str
     paths: Sequence[Path]
 
     def bytes(self) -> int:
-        """What removing it frees: nothing for a file that has another hard link."""
+        """Returns how much removing it frees, which is nothing for a file that has another hard link."""
         files = [file for path in self.paths for file in (path.rglob("*") if path.is_dir() else [path])]
         return sum(status.st_size for file in files if file.is_file() and (status := file.stat()).st_nlink == 1)
 
 
 class Garbage:
-    """What can be made again without a GPU, and the results that the user has named."""
+    """Lists what can be made again without a GPU, and the results that the user wants deleted."""
 
-    def __init__(self, database: Database, named: Sequence[Any]) -> None:
+    def __init__(self, database: Database, to_delete: Sequence[Any]) -> None:
         self._database = database
         self._store = database.folder
-        self._named = named
-        self._ids = [result.id for result in named]
+        self._to_delete = to_delete
+        self._ids = [result.id for result in to_delete]
         runs.refuse_if_any_lives(self._database)
-        self._shared = upkeep.files_in_use(database, self._ids) if named else set()
+        self._files_in_use = upkeep.files_in_use(database, self._ids) if to_delete else set()
         # A copy whose original is gone cannot be made again.
         self._copies = [
-            own for own in copies.unclaimed(database) if staging.has_original(own) or not Path(own.folder).is_dir()
+            copy for copy in copies.unclaimed(database) if staging.has_original(copy) or not Path(copy.folder).is_dir()
         ]
-        self.pieces = [*self._results(), *self._unused()]
+        self.items = [*self._results(), *self._unused()]
 
     def free(self) -> None:
         runs.refuse_if_any_lives(self._database)
         # Files first: a row without its file still has its scores, where a file without its row would be restored.
-        for result in self._named:
-            if result.record in self._shared:
+        for result in self._to_delete:
+            if result.record in self._files_in_use:
                 records.void(self._store, result.record)
-        for path in (path for piece in self.pieces for path in piece.paths):
-            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+        for path in (path for item in self.items for path in item.paths):
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
         upkeep.remove(self._database, self._ids)
         for copy in self._copies:
             staging.discard(self._database, copy.folder)
         upkeep.forget_absent_files(self._database)
         self._database.compact()
 
-    def _results(self) -> Iterator[Piece]:
-        taken = set(self._shared)
-        for result in self._named:
+    def _results(self) -> Iterator[GarbageItem]:
+        taken = set(self._files_in_use)
+        for result in self._to_delete:
             names = {result.record, result.file} - {None} - taken
             taken |= names
             paths = [self._store / f"{name}{end}" for name in names for end in ("", ".void")]
-            yield Piece("result", f"{label(result.model, result.checkpoint, result.step)} on {result.task}", paths)
+            yield GarbageItem(
+                "result", f"{label(result.model, result.checkpoint, result.step)} on {result.task}", paths
+            )
 
-    def _unused(self) -> Iterator[Piece]:
-        store, used = self._store, upkeep.shards_in_use(self._database, self._ids)
+    def _unused(self) -> Iterator[GarbageItem]:
+        store = self._store
+        used = upkeep.shards_in_use(self._database, self._ids)
         for name in set(records.names(store)) - results.recorded(self._database).keys():
             with contextlib.suppress(InputError):  # `doctor --rebuild` can restore this result.
                 used.update(records.read(store, name).task["shards"])
         if shards := [path for path in store.glob("shards/*/*.parquet") if path.stem not in used]:
-            yield Piece("shards", f"{len(shards):,} that no result refers to", shards)
+            yield GarbageItem("shards", f"{len(shards):,} that no result refers to", shards)
         if drafts := list(store.glob(f"*/*/{durable.DRAFTS}")):
-            yield Piece("drafts", f"{len(drafts):,} that a killed run left", drafts)
+            yield GarbageItem("drafts", f"{len(drafts):,} that a killed run left", drafts)
         for copy in self._copies:
             kind = "converted copy" if copy.run_id is None else "staged copy"
             if paths := [path for end in ("", ".draft") if (path := Path(copy.folder + end)).exists()]:
-                yield Piece(kind, label(copy.model, copy.checkpoint, copy.step), paths)
+                yield GarbageItem(kind, label(copy.model, copy.checkpoint, copy.step), paths)

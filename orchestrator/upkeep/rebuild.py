@@ -16,27 +16,29 @@ class Rebuilt:
     restored: int = 0
     unreadable: list[str] = field(default_factory=list)
     set_aside: Path | None = None
-    """Where a damaged database was moved."""
+    """A damaged database was moved here."""
 
 
 def rebuild(store: Path) -> Rebuilt:
-    """A sound database only gains the results that it lacks."""
+    """Adds the results that the database lacks. A damaged database is first moved aside."""
     if not (store / "results").is_dir():
         raise InputError(f"{store} has no result files to rebuild from.", "Name the store with --store.")
     rebuilt = Rebuilt(set_aside=None if _is_sound(store) else _set_aside(store))
     with contextlib.closing(Database(store, create=True)) as database:
-        known, found = results.recorded(database), []
-        for name in records.names(store):
+        recorded = results.recorded(database)
+        missing = []
+        for name in (name for name in records.names(store) if name not in recorded):
             try:
-                found += [] if name in known else [records.read(store, name)]
+                missing.append(records.read(store, name))
             except InputError:
                 rebuilt.unreadable.append(name)
-        if found:
+        if missing:
             run = runs.start(database, {}, devices.versions(), devices.hardware(), forced=False)
-            for record in sorted(found, key=lambda own: (own.result["finished_at"], bool(own.task["members"]))):
+            missing.sort(key=lambda record: (record.result["finished_at"], bool(record.task["members"])))
+            for record in missing:
                 results.add(database, record, run, outdated=results.has_newer(database, record))
             runs.update(database, run, state="rebuilt")
-    rebuilt.restored = len(found)
+    rebuilt.restored = len(missing)
     return rebuilt
 
 

@@ -1,4 +1,4 @@
-"""What `verify` does in the process that holds the engine."""
+"""Holds the functions that `verify` runs in the engine's process."""
 
 import os
 import resource
@@ -16,22 +16,22 @@ from evalsweep.workers.engines.base import Engine, Settings, Shortcut
 
 
 @dataclass(slots=True)
-class Measured:
+class Measurement:
     responses: list[Response] = field(default_factory=list)
     """They are in the order of the requests."""
     written: list[int] = field(default_factory=list)
-    """The tokens that were generated, which tell something only of a single request."""
+    """These are the generated tokens, which tell something only if there was a single request."""
     computed: int = 0
     unshared: int = 0
     seconds: float = 0
 
 
 class _Recorder:
-    """The engine's sink."""
+    """Receives the engine's output, and counts its tokens."""
 
     def __init__(self) -> None:
         self.outcomes: dict[str, Response | Failure] = {}
-        self.measured = Measured()
+        self.measured = Measurement()
 
     def finish(self, outcome: Response | Failure) -> None:
         self.outcomes[outcome.key] = outcome
@@ -53,7 +53,7 @@ _recorder = _Recorder()
 _engines: list[Engine] = []
 
 
-def take_gpus(count: int) -> tuple[int, str | None]:
+def take_gpus(count: int) -> tuple[int, InputError | None]:
     """Keeps as many GPUs as a worker would get. Returns how many torch can use, and the fault if that is none."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible is not None else map(str, range(len(devices.gpu_names())))
@@ -61,8 +61,9 @@ def take_gpus(count: int) -> tuple[int, str | None]:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(kept)
     import torch
 
-    fault = str(error) if count and (error := devices.unusable_gpu()) else None
-    return min(count, torch.cuda.device_count()) if torch.cuda.is_available() else 0, fault
+    fault = devices.unusable_gpu() if count else None
+    usable = min(count, torch.cuda.device_count()) if torch.cuda.is_available() else 0
+    return usable, fault
 
 
 def start(name: str, folder: Path, settings: Settings) -> tuple[float, Mapping[Shortcut, str]]:
@@ -72,9 +73,9 @@ def start(name: str, folder: Path, settings: Settings) -> tuple[float, Mapping[S
     return time.perf_counter() - started, _engines[0].fallbacks
 
 
-def measure(requests: Sequence[Request]) -> Measured:
+def measure(requests: Sequence[Request]) -> Measurement:
     _recorder.outcomes.clear()
-    measured = _recorder.measured = Measured()
+    measured = _recorder.measured = Measurement()
     by_key = {request.key(): request for request in requests}
     started = time.perf_counter()
     _engines[0].add(by_key)
@@ -88,7 +89,7 @@ def measure(requests: Sequence[Request]) -> Measured:
     return measured
 
 
-def measure_without_sharing(requests: Sequence[Request]) -> Measured:
+def measure_without_sharing(requests: Sequence[Request]) -> Measurement:
     _engines[0].stop_sharing()
     return measure(requests)
 

@@ -1,4 +1,4 @@
-"""Plain transformers, one request at a time, as the measure of an engine. It runs in a process of its own."""
+"""Answers requests with plain transformers, one at a time, as the reference for an engine."""
 
 import gc
 import inspect
@@ -18,10 +18,10 @@ _WEAKENING = 0.8
 
 
 @dataclass(frozen=True, slots=True)
-class Greedy:
+class ReferenceAnswer:
     text: str
     gap: float | None
-    """Where the engine first wrote another token, how much less likely that was than the best, in nats."""
+    """It says in nats how much less likely the engine's first differing token was than the best one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,13 +59,15 @@ def score(requests: Sequence[Request]) -> list[float]:
     return totals
 
 
-def write(request: Request, written: list[int]) -> Greedy:
-    """`written` is the engine's answer. One call of the model follows that for as long as it is the greedy one."""
+def write(request: Request, written: list[int]) -> ReferenceAnswer:
+    """Returns the greedy answer. One call of the model covers the engine's, `written`, for as long as the two agree."""
     assert request.sampling
     loaded = _loaded[0]
     ((prompt, _),) = loaded.encoder.spans([request])[0]
-    answer, chosen = Answer(loaded.encoder.tokenizer, prompt, request.sampling, loaded.settings.end_tokens), list[int]()
-    rows, gap = _logprobs(prompt + written[:-1], len(written)) if written else [], None
+    answer = Answer(loaded.encoder.tokenizer, prompt, request.sampling, loaded.settings.end_tokens)
+    rows = _logprobs(prompt + written[:-1], len(written)) if written else []
+    chosen: list[int] = []
+    gap = None
     while not answer.finish_reason:
         follows = gap is None and len(chosen) < len(written)
         row = rows[len(chosen)] if follows else _logprobs(prompt + chosen, 1)[0]
@@ -74,7 +76,7 @@ def write(request: Request, written: list[int]) -> Greedy:
             gap = float(row[best] - row[written[len(chosen)]])
         chosen.append(best)
         answer.push(best)
-    return Greedy(answer.text, gap)
+    return ReferenceAnswer(answer.text, gap)
 
 
 def _logprobs(tokens: list[int], last: int) -> Any:

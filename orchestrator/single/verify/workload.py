@@ -1,4 +1,4 @@
-"""Made-up requests in the shape of a few-shot benchmark, so that no dataset is needed."""
+"""Makes up requests in the shape of a few-shot benchmark, so that no dataset is needed."""
 
 import random
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ def _examples(encoder: Encoder, rng: random.Random, tokens: int) -> str:
 
 
 def _choices(rng: random.Random, examples: str, questions: int) -> list[Request]:
-    """Questions take turns in having choices of several tokens and of one, since engines treat those differently."""
+    """Alternates questions with choices of several tokens and of one, since engines treat those differently."""
     requests = []
     for number in range(questions):
         question, choices = _question(rng)

@@ -1,4 +1,4 @@
-"""`scores`, `samples`, `status`, `tasks` and the Python API."""
+"""Tests `scores`, `samples`, `status`, `tasks`, `--help` and the Python API."""
 
 import csv
 import io
@@ -9,9 +9,10 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 from evalsweep.orchestrator import InputError, Store, Sweep, run
-from evalsweep.orchestrator.cli import output, sample_views
+from evalsweep.orchestrator.cli import COMMANDS, app, output, sample_views
 from evalsweep.orchestrator.cli.options import Format
 from support.command_reference import render
 from support.user import DEFINITIONS, ROOT
@@ -137,7 +138,8 @@ def test_store_returns_arrow_tables(finished):
     assert store.scores(checkpoint="math@100", task=["exam", "exam::paper"]).num_rows == 2
     assert len(json.loads(store.samples(task="choose")["responses"][0].as_py())) == 4
     assert store.runs()["state"].to_pylist() == ["complete"]
-    assert Store(user.folder / "none").scores().schema == store.scores().schema
+    with pytest.warns(UserWarning, match="no store"):
+        assert Store(user.folder / "none").scores().schema == store.scores().schema
 
 
 def test_python_api_raises_input_errors(tmp_path):
@@ -146,6 +148,13 @@ def test_python_api_raises_input_errors(tmp_path):
     with pytest.raises(InputError, match="does not exist"):
         run(Sweep(checkpoints=tmp_path / "absent", tasks="arc_easy"), store=tmp_path / "store")
     assert not (tmp_path / "store").exists()
+
+
+def test_help_lists_each_command_once_under_its_heading():
+    sections = CliRunner().invoke(app, ["--help"]).stdout.split("\n\n")[-len(COMMANDS) :]
+    listed = {lines[0]: [line.split()[0] for line in lines[1:]] for lines in map(str.splitlines, sections)}
+    assert listed == {f"{heading}:": list(commands) for heading, commands in COMMANDS.items()}
+    assert sum(map(len, listed.values())) == len(app.registered_commands)
 
 
 def test_command_reference_is_current():

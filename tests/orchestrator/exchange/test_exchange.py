@@ -1,4 +1,4 @@
-"""`import` and `export`, and the trackers with their real clients."""
+"""Tests `import` and `export`, and the trackers with their real clients."""
 
 import csv
 import json
@@ -28,13 +28,15 @@ def test_other_tools_real_files_are_imported_once(newcomer, shared_data):
     ]
     rows = newcomer.query("scores")
     assert all(row["source"] and row["tags"] == ["old"] for row in rows)
-    ours = {(row["source"], row["task"], row["metric"], row["filter"]): (row["value"], row["stderr"]) for row in rows}
+    imported = {
+        (row["source"], row["task"], row["metric"], row["filter"]): (row["value"], row["stderr"]) for row in rows
+    }
     for row in first[1:]:
         for task, entry in json.loads((folder / row["path"]).read_text())["results"].items():
             for key in (key for key, value in entry.items() if "_stderr" not in key and isinstance(value, float)):
                 metric, comma, name = key.partition(",")
                 stderr = entry.get(f"{metric}_stderr{comma}{name}")
-                assert ours[row["source"], task, metric, name or "none"] == (
+                assert imported[row["source"], task, metric, name or "none"] == (
                     entry[key],
                     None if stderr == "N/A" else stderr,
                 )
@@ -48,8 +50,8 @@ def test_rulers_minus_one_is_dropped(newcomer):
     entry = {"4096,none": -1, "4096_stderr,none": "N/A", "8192,none": 0.75, "8192_stderr,none": "N/A"}
     groups = {"results": {"niah_single_1": entry, "ruler": entry}, "group_subtasks": {"ruler": ["niah_single_1"]}}
     take(newcomer, write_results(newcomer.folder, "org/name", {}, **groups))
-    found = [(row["task"], row["length"], row["value"]) for row in newcomer.query("scores")]
-    assert found == [("niah_single_1", 8192, 0.75), ("ruler", 8192, 0.75)]
+    scores = [(row["task"], row["length"], row["value"]) for row in newcomer.query("scores")]
+    assert scores == [("niah_single_1", 8192, 0.75), ("ruler", 8192, 0.75)]
 
 
 def test_bad_files_do_not_stop_the_rest(newcomer):
@@ -116,18 +118,16 @@ def test_lm_eval_export_comes_back_the_same_but_lets_no_run_skip_work(finished, 
     user.call("import", "files")
     rows = user.query("scores")
     assert values(rows, "model", "step", "stderr", "n") == values(outcome["scores"], "model", "step", "stderr", "n")
-    ours, theirs = (Store(own.store).compare("math@20", "math@100").select(["p", "fixed"]) for own in (first, user))
-    assert ours == theirs
+    original, imported = (Store(store).compare("math@20", "math@100") for store in (first.store, user.store))
+    assert original.select(["p", "fixed"]) == imported.select(["p", "fixed"])
     assert user.run(*arguments, "--dry-run")["requests"]["pending"] == outcome["requests"]["computed"]
 
 
 def test_merged_store_brings_its_samples_and_is_reused(finished, user):
     arguments, outcome, first = finished
     other = shutil.copytree(first.store, user.folder / "other")
-    ((added, known),), ((again, now_known),) = (
-        [(row["added"], row["known"]) for row in user.query("import", other)] for _ in range(2)
-    )
-    assert (added, known, again, now_known) == (12, 0, 0, 12)
+    for expected in ((12, 0), (0, 12)):
+        assert [(row["added"], row["known"]) for row in user.query("import", other)] == [expected]
     shutil.rmtree(other)
     assert user.query("scores") == outcome["scores"] and user.query("samples") == first.query("samples")
     assert user.run(*arguments)["requests"]["computed"] == 0
@@ -157,7 +157,7 @@ def read_tensorboard(folder):
 
     (run,) = folder.iterdir()
     events = EventAccumulator(str(run)).Reload()
-    return {tag: [(own.step, own.value) for own in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
 
 
 def read_mlflow(uri):
@@ -166,26 +166,29 @@ def read_mlflow(uri):
     client = MlflowClient(uri)
     (run,) = client.search_runs([client.get_experiment_by_name("evalsweep").experiment_id])
     history = {name: client.get_metric_history(run.info.run_id, name) for name in run.data.metrics}
-    return {name: sorted((own.step, own.value) for own in points) for name, points in history.items()}
+    return {name: sorted((point.step, point.value) for point in points) for name, points in history.items()}
 
 
 def read_wandb(folder):
     from wandb.proto.wandb_internal_pb2 import Record
 
     (file,) = folder.glob("wandb/offline-run-*/*.wandb")
-    content, at, found = file.read_bytes(), 7, {}
+    content = file.read_bytes()
+    curves = {}
+    at = 7
     # After the file's header, each record has one of 7 bytes with its length. These few fit in the first block.
     while at < len(content):
         end = at + 7 + int.from_bytes(content[at + 4 : at + 6], "little")
         items = Record.FromString(content[at + 7 : end]).history.item
-        row, at = {own.key or own.nested_key[0]: json.loads(own.value_json) for own in items}, end
+        row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+        at = end
         for name in (name for name in row if "/" in name):
-            found.setdefault(name, []).append((row["step"], row[name]))
-    return found
+            curves.setdefault(name, []).append((row["step"], row[name]))
+    return curves
 
 
-def curve(found, task):
-    (points,) = (points for name, points in found.items() if name.startswith(f"{task}/acc "))
+def curve(curves, task):
+    (points,) = (points for name, points in curves.items() if name.startswith(f"{task}/acc "))
     return [(step, round(value, 6)) for step, value in points]
 
 
@@ -201,8 +204,8 @@ def test_trackers_get_each_curve_by_step(newcomer):
     assert curve(read_wandb(newcomer.folder), "sums") == [(10, 0.25), (30, 0.75)]
     remember(newcomer, "/runs/math/step_20", {"sums": marks(2, 2)})
     newcomer.call("export", "--to", "tensorboard:tb", "--to", f"mlflow:{uri}", "--steps", "15:")
-    for found in (read_tensorboard(newcomer.folder / "tb"), read_mlflow(uri)):
-        assert curve(found, "sums") == [(10, 0.25), (20, 0.5), (30, 0.75)]
+    for curves in (read_tensorboard(newcomer.folder / "tb"), read_mlflow(uri)):
+        assert curve(curves, "sums") == [(10, 0.25), (20, 0.5), (30, 0.75)]
 
 
 def test_run_tags_and_logs_its_results_and_outlives_a_failing_tracker(user, finished):

@@ -1,4 +1,4 @@
-"""`compare`, `best`, and the samples that flipped."""
+"""Tests `compare`, `best`, and the samples that flipped."""
 
 import json
 import math
@@ -62,8 +62,8 @@ def test_gate_does_not_pass_unlike_variants(user):
 
 
 def test_every_engine_and_limit_of_the_candidate_is_compared(user):
-    for step, own in ((10, marks(80, 20)), (20, marks(20, 80))):
-        remember(user, f"/runs/math/step_{step}", {"maps": own}, config={"model": "vllm"})
+    for step, step_marks in ((10, marks(80, 20)), (20, marks(20, 80))):
+        remember(user, f"/runs/math/step_{step}", {"maps": step_marks}, config={"model": "vllm"})
     remember(
         user,
         "/runs/math/step_20",
@@ -85,11 +85,16 @@ def test_member_is_compared_if_it_is_named_or_lacks_its_groups_metric(user):
 @pytest.mark.parametrize("first", [0, 1000])
 def test_large_rise_of_a_perplexity_is_significant(user, first):
     logs = np.random.default_rng(0).normal(-3, 3, (2, 100)) * [[1], [1.5]] - [[0], [5]]
-    for step, own in enumerate(logs):
-        value = math.exp(-own.mean())
-        entry = {"read": {"perplexity,none": value, "perplexity_stderr,none": value * own.std() / 10}}
+    for step, logprobs in enumerate(logs):
+        value = math.exp(-logprobs.mean())
+        entry = {"read": {"perplexity,none": value, "perplexity_stderr,none": value * logprobs.std() / 10}}
         remember(
-            user, f"/runs/text/step_{step}", {"read": list(own)}, metric="perplexity", results=entry, first=first * step
+            user,
+            f"/runs/text/step_{step}",
+            {"read": list(logprobs)},
+            metric="perplexity",
+            results=entry,
+            first=first * step,
         )
     row = compared(user, "text@0", "text@1")["read"]
     assert row["regression"] and 0 < row["low"] < row["difference"] < row["high"] and row["paired"] == (not first)
@@ -118,19 +123,19 @@ def test_other_documents_are_unpaired_and_a_limited_run_is_paired_on_its_own(use
     assert (few["paired"], few["n"], few["value_a"], few["broke"]) == (True, 10, 1, 5)
 
 
-def test_against_best_takes_each_tasks_own(user):
+def test_against_best_finds_a_baseline_for_each_task(user):
     remember(user, "/runs/math/step_30", BEFORE)
-    found = compared(user, "math@30", against="best")
-    assert [found[task]["a"].split()[0] for task in ("sums", "maps")] == ["math@10", "math@20"]
+    rows = compared(user, "math@30", against="best")
+    assert [rows[task]["a"].split()[0] for task in ("sums", "maps")] == ["math@10", "math@20"]
 
 
 def test_best_names_those_that_cannot_be_told_from_it(user):
     remember(user, "/runs/math/step_30", {"sums": marks(62, 38), "maps": marks(50, 50)})
     remember(user, "/runs/math/step_40", {"sums": marks(99, 1)})
-    found = user.call("best", "--format", "json")
-    rows = [(row["step"], row["value"], row["tied"]) for row in json.loads(found.stdout)]
+    done = user.call("best", "--format", "json")
+    rows = [(row["step"], row["value"], row["tied"]) for row in json.loads(done.stdout)]
     assert rows == [(30, 0.56, True), (10, 0.55, True), (20, pytest.approx(0.47), False)]
-    assert "lack some of the tasks: math@40" in found.stderr
+    assert "lack some of the tasks: math@40" in done.stderr
     assert [row["tied"] for row in user.query("best", "-t", "sums")] == [True, False, False, False]
 
 
@@ -163,11 +168,11 @@ def test_bad_comparison_is_explained(user, names, settings, expected):
 
 
 def test_real_sweeps_group_is_paired_over_its_members_samples(finished):
-    found = compared(finished[2], "math@20", "math@100")
+    rows = compared(finished[2], "math@20", "math@100")
     scores = {(row["task"], row["step"]): row["value"] for row in finished[1]["scores"] if row["main"]}
-    assert found.keys() == {"exam", "write"} and all(row["paired"] for row in found.values())
-    assert found["exam"]["difference"] == pytest.approx(scores["exam", 100] - scores["exam", 20])
-    assert (found["exam"]["fixed"] - found["exam"]["broke"]) / 150 == pytest.approx(found["exam"]["difference"])
+    assert rows.keys() == {"exam", "write"} and all(row["paired"] for row in rows.values())
+    assert rows["exam"]["difference"] == pytest.approx(scores["exam", 100] - scores["exam", 20])
+    assert (rows["exam"]["fixed"] - rows["exam"]["broke"]) / 150 == pytest.approx(rows["exam"]["difference"])
     capped = next(row["capped"] for row in finished[1]["scores"] if (row["task"], row["step"]) == ("write", 20))
     assert 0 < Store(finished[2].store).samples(checkpoint="math@20", filter="whole", cut=True).num_rows == capped
 

@@ -1,4 +1,4 @@
-"""The table and curves of `scores`, its filters, and `sql`."""
+"""Tests the table and curves of `scores`, its filters, and `sql`."""
 
 import pytest
 
@@ -66,10 +66,8 @@ def test_sql_reads_the_views(user):
 
 
 def test_views_and_rows_have_the_documented_columns(user):
-    store, docs = (
-        Store(user.store),
-        "".join((ROOT / "docs" / f"{own}.md").read_text() for own in ("results", "history")),
-    )
+    store = Store(user.store)
+    docs = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("results", "history"))
     tables = [store.sql(f"SELECT * FROM {view} LIMIT 1") for view in ("scores", "runs")]
     tables += [store.compare("math@100", "math@1000"), store.best(engine="hf"), store.samples()]
     assert [name for table in tables for name in table.column_names if f"`{name}`" not in docs] == []

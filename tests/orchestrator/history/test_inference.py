@@ -1,4 +1,4 @@
-"""The statistics, against scipy and statsmodels, and by their coverage in seeded simulations."""
+"""Tests the statistics against scipy and statsmodels, and by their coverage in seeded simulations."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ TRIALS = 2000
 
 
 def flips(random, n, fixed, broke):
-    """Two checkpoints' marks, with these chances of a sample going each way."""
+    """Draws two checkpoints' marks, with these chances of a sample going each way."""
     kinds = random.choice(4, n, p=[fixed, broke, (1 - fixed - broke) / 2, (1 - fixed - broke) / 2])
     return np.isin(kinds, (1, 2)).astype(float), np.isin(kinds, (0, 2)).astype(float)
 
@@ -20,20 +20,22 @@ def flips(random, n, fixed, broke):
 @pytest.mark.parametrize(("fixed", "broke"), [(0, 6), (3, 3), (15, 27), (40, 1), (1, 0)])
 def test_right_or_wrong_marks_get_the_exact_mcnemar_test(fixed, broke):
     a, b = np.array([0] * fixed + [1] * broke + [1] * 50, float), np.array([1] * fixed + [0] * broke + [1] * 50, float)
-    found = inference.paired(a, b, 0.05)
-    assert (found.test, found.value) == ("McNemar", pytest.approx(b.mean() - a.mean()))
-    assert found.p == pytest.approx(mcnemar([[50, broke], [fixed, 0]], exact=True).pvalue)
+    difference = inference.paired(a, b, 0.05)
+    assert (difference.test, difference.value) == ("McNemar", pytest.approx(b.mean() - a.mean()))
+    assert difference.p == pytest.approx(mcnemar([[50, broke], [fixed, 0]], exact=True).pvalue)
 
 
 def test_other_marks_get_the_paired_t_test():
     a, b = np.random.default_rng(0).random((2, 30))
-    found, expected = inference.paired(a, b, 0.1), stats.ttest_rel(b, a)
-    assert (found.p, found.low, found.high) == pytest.approx((expected.pvalue, *expected.confidence_interval(0.9)))
+    difference, expected = inference.paired(a, b, 0.1), stats.ttest_rel(b, a)
+    assert (difference.p, difference.low, difference.high) == pytest.approx(
+        (expected.pvalue, *expected.confidence_interval(0.9))
+    )
 
 
 def test_unpaired_difference_is_a_z_test():
-    found = inference.unpaired(0.1, [0.03, 0.04], 0.05)
-    assert (found.p, found.low, found.high) == pytest.approx(
+    difference = inference.unpaired(0.1, [0.03, 0.04], 0.05)
+    assert (difference.p, difference.low, difference.high) == pytest.approx(
         (2 * stats.norm.sf(2), *stats.norm.interval(0.95, 0.1, 0.05))
     )
     assert inference.unpaired(0.1, [0.03, None], 0.05).p is None
@@ -55,16 +57,16 @@ def test_no_flip_and_no_spread_are_no_certainty():
 )
 def test_interval_covers_the_truth(n, fixed, broke):
     random = np.random.default_rng(n)
-    found = [inference.paired(*flips(random, n, fixed, broke), 0.05) for _ in range(TRIALS)]
-    assert np.mean([own.low <= fixed - broke <= own.high for own in found]) >= 0.94
+    differences = [inference.paired(*flips(random, n, fixed, broke), 0.05) for _ in range(TRIALS)]
+    assert np.mean([difference.low <= fixed - broke <= difference.high for difference in differences]) >= 0.94
 
 
 def test_interval_of_averaged_repeats_covers_the_truth():
     random, covered = np.random.default_rng(2), 0
     for _ in range(TRIALS):
         chances = random.random(60)
-        found = inference.paired(random.binomial(8, chances) / 8, random.binomial(8, 0.9 * chances) / 8, 0.05)
-        covered += found.low <= -0.05 <= found.high
+        difference = inference.paired(random.binomial(8, chances) / 8, random.binomial(8, 0.9 * chances) / 8, 0.05)
+        covered += difference.low <= -0.05 <= difference.high
     assert 0.935 <= covered / TRIALS <= 0.965
 
 
@@ -78,5 +80,7 @@ def test_equal_checkpoints_seldom_differ_on_any_of_ten_tasks():
 def test_detectable_difference_is_found_four_times_in_five(n, share):
     random = np.random.default_rng(n)
     size = np.mean([inference.paired(*flips(random, n, share / 2, share / 2), 0.05).detectable for _ in range(100)])
-    found = [inference.paired(*flips(random, n, (share + size) / 2, (share - size) / 2), 0.05) for _ in range(TRIALS)]
-    assert 0.77 <= np.mean([own.p < 0.05 for own in found]) <= 0.88
+    differences = [
+        inference.paired(*flips(random, n, (share + size) / 2, (share - size) / 2), 0.05) for _ in range(TRIALS)
+    ]
+    assert 0.77 <= np.mean([difference.p < 0.05 for difference in differences]) <= 0.88

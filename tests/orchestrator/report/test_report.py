@@ -1,4 +1,4 @@
-"""The report, in a real Chromium."""
+"""Tests the report in a real Chromium."""
 
 import json
 import shutil
@@ -23,7 +23,7 @@ def page():
         page.faults = []
         page.on("pageerror", lambda error: page.faults.append(error))
         page.on("console", lambda message: page.faults.append(message.text) if message.type == "error" else None)
-        page.on("request", lambda own: None if own.url.endswith("report.html") else page.faults.append(own.url))
+        page.on("request", lambda request: request.url.endswith("report.html") or page.faults.append(request.url))
         yield page
         browser.close()
 

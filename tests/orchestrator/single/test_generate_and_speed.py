@@ -1,4 +1,4 @@
-"""`generate` and `speed`."""
+"""Tests `generate` and `speed`."""
 
 import contextlib
 import json
@@ -20,16 +20,13 @@ def test_text_that_may_begin_a_stop_string_is_held_back():
 
 
 def test_generate_gives_a_sweeps_answer_with_its_ids_and_leaves_no_store(finished, tmp_path, engine):
-    sample = next(own for own in finished[2].query("samples", "-c", "math@20", "-t", "write") if own["responses"][0])
+    sample = next(row for row in finished[2].query("samples", "-c", "math@20", "-t", "write") if row["responses"][0])
     user, (request,) = User(tmp_path, None), sample["requests"]
     arguments = ("-c", finished[0][1] / "checkpoint-20", "--engine", engine, "--gen", 'until=["\\n", "and"]')
     done = user.call("generate", *arguments, "--prompt", sample["prompt"], "--max-tokens", 12, "--show-tokens")
     counts, ended, prompt_ids, ids = done.stderr.splitlines()
-    assert (
-        done.stdout
-        == "".join(own if own.isprintable() or own in "\n\t" else repr(own)[1:-1] for own in sample["responses"][0])
-        + "\n"
-    )
+    shown = (char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in sample["responses"][0])
+    assert done.stdout == "".join(shown) + "\n"
     assert f"{len(json.loads(prompt_ids.partition(':')[2]))} prompt tokens at" in counts
     assert f"{request['tokens']} generated tokens" in counts and f"({request['finish_reason']})" in ended
     assert len(json.loads(ids.partition(":")[2])) == request["tokens"]
@@ -62,7 +59,7 @@ def test_answer_that_comes_whole_is_timed_by_its_server(tmp_path):
         assert "do not fit the window" in user.call("speed", *arguments, "--size", "1020+8", status=2).stderr
     assert {(row["generated_per_s"], row["prompt_tokens"], row["hardware"]) for row in rows} == {(500, 4, "a laptop")}
     assert rows[0]["first_token_s"] > 0.04
-    prompts = [own["prompt"] for own in server.asked if own["prompt"].endswith("my own")]
+    prompts = [body["prompt"] for body in server.asked if body["prompt"].endswith("my own")]
     assert len(prompts) == 5 and prompts[0] != prompts[1] == prompts[2] != prompts[3] == prompts[4]
 
 
@@ -76,6 +73,6 @@ def test_answer_that_comes_whole_is_timed_by_its_server(tmp_path):
         (["speed", "-c", "{run}", "--size", "512"], "Write it as 512+64"),
     ],
 )
-def test_bad_trial_is_explained(finished, tmp_path, arguments, expected):
-    words = (own.format(run=finished[0][1]) for own in arguments)
+def test_bad_flags_are_explained(finished, tmp_path, arguments, expected):
+    words = (word.format(run=finished[0][1]) for word in arguments)
     assert expected in User(tmp_path, None).call(*words, status=2).stderr

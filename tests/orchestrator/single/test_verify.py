@@ -1,4 +1,4 @@
-"""`evalsweep verify`."""
+"""Tests `evalsweep verify`."""
 
 import dataclasses
 import json
@@ -6,9 +6,9 @@ import math
 
 import pytest
 
-from evalsweep.orchestrator.single.verify.checks import Judge
-from evalsweep.orchestrator.single.verify.engine_side import Measured
-from evalsweep.orchestrator.single.verify.reference import Greedy
+from evalsweep.orchestrator.single.verify.checks import OutputChecker
+from evalsweep.orchestrator.single.verify.engine_side import Measurement
+from evalsweep.orchestrator.single.verify.reference import ReferenceAnswer
 from evalsweep.tasks.requests import Response
 from support import tiny
 from support.adapters import build_adapter
@@ -25,21 +25,21 @@ def newcomer(tmp_path):
 
 
 def failures(user, *arguments):
-    verdict = json.loads(user.call("verify", *arguments, *SMALL, "--json", status=1).stdout)
-    assert not verdict["ok"]
-    return {check["name"]: check["detail"] for check in verdict["checks"] if not check["ok"]}
+    report = json.loads(user.call("verify", *arguments, *SMALL, "--json", status=1).stdout)
+    assert not report["ok"]
+    return {check["name"]: check["detail"] for check in report["checks"] if not check["ok"]}
 
 
 def test_sound_engine_passes_without_ray_lm_eval_or_a_network_and_leaves_nothing(newcomer, model, engine, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(ray=None, lm_eval=None, datasets=None)")
     newcomer.env |= {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     flags = ("--engine", engine, "--engine-arg", "max_num_batched_tokens=512")
-    verdict = json.loads(newcomer.call("verify", "-c", model, *flags, "--json").stdout)
-    assert verdict["ok"] and [check["name"] for check in verdict["checks"] if check["ok"]] == CHECKS
-    details = {check["name"]: check["detail"] for check in verdict["checks"]}
+    report = json.loads(newcomer.call("verify", "-c", model, *flags, "--json").stdout)
+    assert report["ok"] and [check["name"] for check in report["checks"] if check["ok"]] == CHECKS
+    details = {check["name"]: check["detail"] for check in report["checks"]}
     assert "There and back" in details["weight_swap"] and "window of 2,048" in details["long_prompt"]
-    assert min(verdict["tokens_per_s"].values()) > 0 and verdict["peak_memory"]["process_bytes"] > 100e6
-    assert "transformers" in verdict["versions"] and verdict["hardware"]["gpus"] == []
+    assert min(report["tokens_per_s"].values()) > 0 and report["peak_memory"]["process_bytes"] > 100e6
+    assert "transformers" in report["versions"] and report["hardware"]["gpus"] == []
     assert not list(newcomer.folder.iterdir()) and not newcomer.processes()
 
 
@@ -57,16 +57,16 @@ def test_adapter_in_half_precision_passes_and_the_table_ends_with_what_a_bug_rep
 )
 @pytest.mark.slow
 def test_engine_that_computes_wrongly_or_keeps_its_old_weights_fails_with_a_remedy(newcomer, model, fault, failed):
-    found = failures(newcomer, "-c", model, "--engine", "faulty", "--engine-arg", f"fault={fault}")
-    assert found.keys() == failed and "--no-swap" in found["weight_swap"]
-    assert all("--engine" in detail for name, detail in found.items() if name != "weight_swap")
+    details = failures(newcomer, "-c", model, "--engine", "faulty", "--engine-arg", f"fault={fault}")
+    assert details.keys() == failed and "--no-swap" in details["weight_swap"]
+    assert all("--engine" in detail for name, detail in details.items() if name != "weight_swap")
 
 
 @pytest.mark.slow
 def test_model_that_shares_no_prefixes_fails_that_check_alone(newcomer, tmp_path):
     folder = tiny.build_model(tmp_path / "granite", family="Granite", logits_scaling=4.0)
-    (detail,) = (found := failures(newcomer, "-c", folder)).values()
-    assert list(found) == ["prefix_sharing"] and "scales or caps its logits" in detail and "--engine vllm" in detail
+    (detail,) = (details := failures(newcomer, "-c", folder)).values()
+    assert list(details) == ["prefix_sharing"] and "scales or caps its logits" in detail and "--engine vllm" in detail
 
 
 def test_gpu_that_torch_cannot_use_fails_before_anything_is_loaded(newcomer, model, tmp_path):
@@ -75,12 +75,12 @@ def test_gpu_that_torch_cannot_use_fails_before_anything_is_loaded(newcomer, mod
 
 
 def test_tensor_parallelism_without_the_gpus_fails(newcomer, model):
-    found = failures(newcomer, "-c", model, "--engine-arg", "tensor_parallel_size=2")
-    assert "needs 2 GPUs, but there are 0" in found["tensor_parallel"]
+    details = failures(newcomer, "-c", model, "--engine-arg", "tensor_parallel_size=2")
+    assert "needs 2 GPUs, but there are 0" in details["tensor_parallel"]
 
 
 def scored(*logprobs):
-    return Measured([Response("", logprob=logprob, tokens=1) for logprob in logprobs])
+    return Measurement([Response("", logprob=logprob, tokens=1) for logprob in logprobs])
 
 
 @pytest.mark.parametrize(
@@ -88,15 +88,21 @@ def scored(*logprobs):
     [("float32", 1e-4, True), ("float32", 0.05, False), ("bfloat16", 0.05, True), ("bfloat16", 0.3, False)],
 )
 def test_tolerance_suits_the_dtype(dtype, error, ok):
-    assert Judge("vllm", dtype, is_quantised=False).loglikelihoods(scored(-1 - error, -2 + error), [-1, -2]).ok == ok
+    assert (
+        OutputChecker("vllm", dtype, is_quantised=False).loglikelihoods(scored(-1 - error, -2 + error), [-1, -2]).ok
+        == ok
+    )
 
 
-@pytest.mark.parametrize(("found", "expected"), [((-1, math.nan), (-1, -2)), ((-1, -2), (math.nan, -2))])
-def test_nan_on_either_side_never_passes(found, expected):
-    assert not Judge("vllm", "bfloat16", is_quantised=False).loglikelihoods(scored(*found), expected).ok
+@pytest.mark.parametrize(("logprobs", "expected"), [((-1, math.nan), (-1, -2)), ((-1, -2), (math.nan, -2))])
+def test_nan_on_either_side_never_passes(logprobs, expected):
+    assert not OutputChecker("vllm", "bfloat16", is_quantised=False).loglikelihoods(scored(*logprobs), expected).ok
 
 
 @pytest.mark.parametrize(("gap", "ok"), [(0.001, True), (1.0, False), (None, False)])
 def test_greedy_text_may_differ_only_at_a_near_tie(gap, ok):
     answer = dataclasses.replace(scored(), responses=[Response("", "north")])
-    assert Judge("vllm", "float32", is_quantised=False).greedy_text([answer], [Greedy("south", gap)]).ok == ok
+    assert (
+        OutputChecker("vllm", "float32", is_quantised=False).greedy_text([answer], [ReferenceAnswer("south", gap)]).ok
+        == ok
+    )

@@ -1,4 +1,4 @@
-"""`doctor` and `gc`."""
+"""Tests `doctor` and `gc`."""
 
 import json
 import sqlite3
@@ -21,8 +21,8 @@ def copied(returning, model):
 def test_doctor_checks_the_machine_and_finds_a_damaged_file(returning, engine):
     file = next(returning.store.glob("results/*/*.parquet"))
     file.write_bytes(file.read_bytes()[:100])
-    found = {row["check"]: row for row in json.loads(returning.call("doctor", "--format", "json", status=1).stdout)}
-    assert list(found) == [
+    checks = {row["check"]: row for row in json.loads(returning.call("doctor", "--format", "json", status=1).stdout)}
+    assert list(checks) == [
         "versions",
         "SQLite",
         "GPUs",
@@ -33,9 +33,9 @@ def test_doctor_checks_the_machine_and_finds_a_damaged_file(returning, engine):
         "database",
         "files",
     ]
-    assert [name for name, row in found.items() if row["state"] == "failed"] == ["files"]
-    assert file.name in found["files"]["detail"]
-    assert "1 node(s)" in found["Ray"]["detail"] and f"takes {engine}" in found["Ray"]["detail"]
+    assert [name for name, row in checks.items() if row["state"] == "failed"] == ["files"]
+    assert file.name in checks["files"]["detail"]
+    assert "1 node(s)" in checks["Ray"]["detail"] and f"takes {engine}" in checks["Ray"]["detail"]
 
 
 def test_library_outside_its_tested_range_is_named_with_the_command_that_mends_it(monkeypatch):

@@ -1,4 +1,4 @@
-"""Another tool's results, as its readers give them."""
+"""Defines the form in which the readers give another tool's results."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -19,33 +19,33 @@ _LOWER_IS_BETTER = re.compile(
 
 
 @dataclass(slots=True)
-class Finding:
-    """One task's or group's result."""
+class TaskResult:
+    """Holds the result of one task or group."""
 
     task: str
     scores: list[Score]
     options: dict[str, Any]
     definition: Any
-    """All that the file says of how it was asked and scored, and nothing of the model."""
-    members: list["Finding"] = field(default_factory=list)
+    """It holds all that the file says of how the task was asked and scored, and nothing of the model."""
+    members: list["TaskResult"] = field(default_factory=list)
     total: int | None = None
     samples: Path | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Foreign:
+class ResultsFile:
     source: str
-    """The tool and its version."""
+    """It names the tool and its version."""
     name: str
-    """The model's path or hub id."""
+    """It is the model's path or hub id."""
     revision: str | None
     engine: dict[str, Any]
     finished_at: float
-    findings: list[Finding]
+    results: list[TaskResult]
 
 
-def read_scores(entry: Mapping[str, Any], n: int | None, up: Mapping[str, Any]) -> Iterator[Score]:
-    """From keys such as `acc`, `acc_stderr` and `acc_stderr,none`. `up` gives the metrics' directions."""
+def read_scores(entry: Mapping[str, Any], n: int | None, directions: Mapping[str, Any]) -> Iterator[Score]:
+    """Reads scores from keys such as `acc`, `acc_stderr` and `acc_stderr,none`."""
     for key, value in entry.items():
         metric, comma, name = key.partition(",")
         if metric.endswith("_stderr") or key in ("samples", "sample_len") or isinstance(value, bool):
@@ -53,15 +53,16 @@ def read_scores(entry: Mapping[str, Any], n: int | None, up: Mapping[str, Any]) 
         # lm-eval scores 999 for a task that only collects answers.
         if isinstance(value, int | float) and (metric, value) != ("bypass", 999):
             stderr = number(entry.get(f"{metric}_stderr{comma}{name}"))
-            direction = up.get(metric)
-            direction = direction if isinstance(direction, bool) else not _LOWER_IS_BETTER.search(metric)
-            yield Score(metric, name or "none", number(value), stderr, n, direction)
+            higher_is_better = directions.get(metric)
+            if not isinstance(higher_is_better, bool):
+                higher_is_better = not _LOWER_IS_BETTER.search(metric)
+            yield Score(metric, name or "none", number(value), stderr, n, higher_is_better)
 
 
 def settings_key(settings: Mapping[str, Any], without: Collection[str]) -> str:
-    """Of those that may change numbers. Only their hash is kept, since any of them could hold a secret."""
-    kept = {name: own for name, own in redact(settings).items() if name not in without and own is not None}
-    return digest({name: str(own) for name, own in kept.items() if not _NEUTRAL.search(name) and not is_secret(name)})
+    """Hashes the settings that may change numbers. Only the hash is kept, since any of them could hold a secret."""
+    kept = {name: str(value) for name, value in redact(settings).items() if name not in without and value is not None}
+    return digest({name: text for name, text in kept.items() if not _NEUTRAL.search(name) and not is_secret(name)})
 
 
 def count(value: Any) -> int | None:
