@@ -105,9 +105,9 @@ def distinct_tokens(folder, store):
 
     encoder = Encoder(load_tokenizer(folder / "blend" / "checkpoint-0", trust_remote_code=False))
     rows = map(json.loads, Store(folder / store).samples(checkpoint="blend@0")["requests"].to_pylist())
-    requests = [Request(own["kind"], own["prompt"], own["continuation"]) for row in rows for own in row]
+    requests = [Request(request["kind"], request["prompt"], request["continuation"]) for row in rows for request in row]
     inputs = sorted(span.tokens[:-1] for (span,) in encoder.spans(requests))
-    return sum(len(own) - shared_length(before, own) for before, own in itertools.pairwise([[], *inputs]))
+    return sum(len(ids) - shared_length(before, ids) for before, ids in itertools.pairwise([[], *inputs]))
 
 
 def print_tokens(folder, engine, count, outcome):

@@ -38,14 +38,14 @@ def fill(store, count):
         for n in range(SAMPLES)
     ]
     task = {"definition": "", "data": None, "prompting": None, "total": SAMPLES, "members": []}
-    task["shards"] = shards.write(store, ((own, [1]) for own in samples))
+    task["shards"] = shards.write(store, ((sample, [1]) for sample in samples))
     files = []
     for number in range(50):
         right = [int(chance.random() < 0.3 + number / 100) for _ in samples]
         value, stderr = statistics.fmean(right), statistics.stdev(right) / SAMPLES**0.5
         scores = [Score(name, "none", value, stderr, SAMPLES, True) for name in ("acc", "acc_norm")]
         name = f"results/00/{number}.parquet"
-        marks = [{"none": {"metrics": {"acc": own, "acc_norm": own}, "filtered": ["yes"]}} for own in right]
+        marks = [{"none": {"metrics": {"acc": mark, "acc_norm": mark}, "filtered": ["yes"]}} for mark in right]
         sealed.write(store, Record(name, {}, {}, {}, task, scores, name), [[Response("", "yes")]] * SAMPLES, marks)
         files.append((name, scores))
     with contextlib.closing(Database(store, create=True)) as database:
@@ -55,9 +55,9 @@ def fill(store, count):
             model, step = f"model-{number % MODELS}", 100 * (number // MODELS)
             result = {"model": model, "checkpoint": f"step_{step}", "step": step, "path": f"/runs/{model}/step_{step}"}
             result |= {"fingerprint": digest(number), "engine_key": "0", "options": {}, "finished_at": time.time()}
-            for own in (f"task_{n}" for n in range(TASKS)):
+            for name in (f"task_{n}" for n in range(TASKS)):
                 name, scores = files[40 * number // count + chance.randrange(10)]
-                keys = {"task": own, "task_hash": digest(own), "variant": digest(own)}
+                keys = {"task": name, "task_hash": digest(name), "variant": digest(name)}
                 results.add(database, Record(name, result | keys, {}, {"engine": "vllm"}, task, scores, name), run)
         runs.update(database, run, state="complete")
 
@@ -78,13 +78,15 @@ def open_report(file):
 
 def queries(folder):
     for count in (100, 1000):
-        fill((own := folder / str(count)) / ".evalsweep", count)
+        fill((subfolder := folder / str(count)) / ".evalsweep", count)
         print(f"{count:,} checkpoints on {TASKS} tasks")
         for name, words in QUERIES.items():
-            pairs = [[timed([EVALSWEEP, *line], own).seconds for line in (["--help"], words)] for _ in range(7)]
+            pairs = [[timed([EVALSWEEP, *line], subfolder).seconds for line in (["--help"], words)] for _ in range(7)]
             bare, query = map(statistics.median, zip(*pairs, strict=True))
             print(f"  scores of {name}: {query:.2f} s; --help: {bare:.2f} s; {query / bare:.1f} times")
         for name, words in (OTHERS | {"report": ("report",)}).items():
-            print(f"  {name}: {timed([EVALSWEEP, *words], own).seconds:.1f} s", flush=True)
-        print(f"  the report has {(own / 'report.html').stat().st_size / 1e6:.1f} MB")
-        open_report(own / "report.html") if shutil.which("chromium") else print("  there is no Chromium to open it")
+            print(f"  {name}: {timed([EVALSWEEP, *words], subfolder).seconds:.1f} s", flush=True)
+        print(f"  the report has {(subfolder / 'report.html').stat().st_size / 1e6:.1f} MB")
+        open_report(subfolder / "report.html") if shutil.which("chromium") else print(
+            "  there is no Chromium to open it"
+        )

@@ -22,7 +22,7 @@ def write_mirror(folder):
     hotpot.write_text(json.dumps(json.loads(hotpot.read_text()) * 2))
     pages = (DATA / "EleutherAI/wikitext_document_level/wikitext-2-raw-v1/test.jsonl").read_text().splitlines()
     (essays := mirror / "baber/paul_graham_essays/default").mkdir(parents=True)
-    (essays / "train.jsonl").write_text("\n".join(json.dumps({"text": json.loads(own)["page"]}) for own in pages))
+    (essays / "train.jsonl").write_text("\n".join(json.dumps({"text": json.loads(line)["page"]}) for line in pages))
     (english := mirror / "tokenizers/punkt_tab/english").mkdir(parents=True)
     for name in ("abbrev_types.txt", "collocations.tab", "ortho_context.tab", "sent_starters.txt"):
         (english / name).touch()
@@ -33,7 +33,7 @@ def ruler(folder):
     checkpoints, mirror = blend(folder, 2), write_mirror(folder)
     env = {"NLTK_DATA": str(mirror)}
     flags = ["-t", TASKS, "--lengths", LENGTH, "--limit", LIMIT, "--data-dir", mirror, "--engine", "hf"]
-    (whole, building), (again, _) = (prepare(["-c", own, *flags], folder, env) for own in checkpoints)
+    (whole, building), (again, _) = (prepare(["-c", checkpoint, *flags], folder, env) for checkpoint in checkpoints)
     job = {"mirror": mirror, "tokenizer": checkpoints[0], "limit": LIMIT}
     job["lengths"] = dict.fromkeys(TASKS.split(","), LENGTH)
     (folder / "job.json").write_text(json.dumps(job, default=str))
@@ -41,14 +41,16 @@ def ruler(folder):
         [sys.executable, ROOT / "tests" / "support" / "ruler_reference.py", "job.json", "theirs.json"], folder, env
     )
 
-    expected = {prompt for own in json.loads((folder / "theirs.json").read_text()).values() for prompt, _ in own}
+    expected = {
+        prompt for samples in json.loads((folder / "theirs.json").read_text()).values() for prompt, _ in samples
+    }
     if (ours := prompts(folder / ".evalsweep")) != expected:
         sys.exit(f"The samples differ: {len(ours & expected)} of lm-eval's {len(expected)} are ours too.")
-    for what, ours, own in (
+    for what, ours, peer in (
         ("building", building, float(theirs.stdout.split()[-1])),
         ("in all", whole, theirs.seconds),
     ):
-        print(f"{what}: evalsweep {ours:.1f} s, lm-eval {own:.1f} s, {own / ours:.1f} times faster")
+        print(f"{what}: evalsweep {ours:.1f} s, lm-eval {peer:.1f} s, {peer / ours:.1f} times faster")
     print(f"the second checkpoint: {again:.1f} s in all; all {len(expected)} prompts agree")
 
 

@@ -62,10 +62,10 @@ def measure(folder):
 
 def throughput(folder):
     for requests in (100_000, 1_000_000):
-        own = folder / str(requests)
-        write_checkpoints(own, 1)
-        write_task(own, "many", (f"Question {n}:" for n in range(requests // 4)), "ABCD")
-        measure(own)
+        subfolder = folder / str(requests)
+        write_checkpoints(subfolder, 1)
+        write_task(subfolder, "many", (f"Question {n}:" for n in range(requests // 4)), "ABCD")
+        measure(subfolder)
 
 
 def long_prompts(folder):

@@ -43,9 +43,9 @@ start_ray() {
 
 # shellcheck disable=SC2317  # srun calls it.
 join() {
-    own=$(mktemp -d /tmp/evalsweep-XXXXXX)
-    trap 'kill $! 2>/dev/null; wait; rm -rf "$own"' EXIT
-    start_ray --address="$1" --temp-dir="$own" \
+    scratch=$(mktemp -d /tmp/evalsweep-XXXXXX)
+    trap 'kill $! 2>/dev/null; wait; rm -rf "$scratch"' EXIT
+    start_ray --address="$1" --temp-dir="$scratch" \
         --num-cpus="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" &
     wait
 }

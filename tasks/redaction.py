@@ -23,7 +23,7 @@ _FORMS = [
         rf"(?P<name>(?:^|\s+)(?=-){_NAME}(?:\s+|=))(?:{_QUOTED}|(?!--)\S+)",  # --hf-token X
         rf"(?P<name>[\"']{_NAME}[\"']\s*:\s*)(?:{_QUOTED}|(?!true|false|null|none|[\[{{])[^\s,}}]+)",  # "api_key": "X"
         rf"(?P<name>(?:^|(?<=[\"'])){_NAME}: *)[^\n\"']+",  # Authorization: Bearer X
-        rf"(?P<name>[&,]?(?<!/){_NAME}=|[?&](?:key|sig|[\w-]*signature)=)(?:{_QUOTED}|{_SCHEME}[^\s,&\"']+)",  # api_key=X
+        rf"(?P<name>[&,]?(?<!/){_NAME}=|[?&](?:key|sig|[\w-]*signature)=)(?:{_QUOTED}|{_SCHEME}[^\s,&\"']+)",  # token=X
         r"(?P<name>\bbearer +)[\w.~+/=-]{6,}",
         r"(?P<name>)\b(?-i:hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,})",
     )

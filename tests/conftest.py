@@ -27,6 +27,11 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(autouse=True)
+def marks(request, monkeypatch):
+    monkeypatch.setattr(User, "marks", {mark.name for mark in request.node.iter_markers()})
+
+
 @pytest.fixture(scope="session", params=["hf", pytest.param("vllm", marks=pytest.mark.vllm)])
 def engine(request):
     return request.param
@@ -34,7 +39,7 @@ def engine(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def sentence_splitter(tmp_path_factory):
-    """An untrained one, without which RULER and IFEval would fetch NLTK's on being imported."""
+    """Provides an untrained splitter, since RULER and IFEval would otherwise fetch NLTK's on being imported."""
     folder = tmp_path_factory.mktemp("nltk")
     (english := folder / "tokenizers" / "punkt_tab" / "english").mkdir(parents=True)
     for name in ("abbrev_types.txt", "collocations.tab", "ortho_context.tab", "sent_starters.txt"):
@@ -74,7 +79,7 @@ def smollm(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def prepared_store(tmp_path_factory, model, mirror):
-    """A store without results that has met the tiny model and the tasks, which saves each test that time."""
+    """This store has no results, but has met the tiny model and the tasks, which saves each test that time."""
     user = User(tmp_path_factory.mktemp("prepared"), mirror)
     tasks = ["choose", "write", "exam", "shuffle", *({"name": "choose", "limit": limit} for limit in (10, 20))]
     user.run(user.write_sweep(checkpoints=[model], tasks=tasks), "--dry-run")
@@ -90,17 +95,20 @@ def user(prepared_store, tmp_path, mirror):
 
 @pytest.fixture(scope="session")
 def finished(prepared_store, tmp_path_factory, model, mirror):
-    """A sweep of two checkpoints on the hf engine. Its arguments, its outcome, and its user, for reading only."""
+    """Sweeps two checkpoints on Ray and the hf engine. Gives the arguments, outcome and user, for reading only."""
     with user_with(prepared_store, tmp_path_factory.mktemp("finished"), mirror) as user:
         run = user.folder / "runs" / "math"
         tiny.copy(model, run / "checkpoint-20")
         tiny.build_model(run / "checkpoint-100", seed=1)
         arguments = ["-c", run, "-t", "choose,write,exam", "--engine", "hf"]
-        yield arguments, user.run(*arguments), user
+        user.marks = {"cold"}
+        outcome = user.run(*arguments)
+        del user.marks
+        yield arguments, outcome, user
 
 
 @pytest.fixture
 def returning(finished, tmp_path, mirror):
-    """A user who has moved the finished sweep's store to another folder."""
+    """This user has moved the finished sweep's store to another folder."""
     with user_with(finished[2].store, tmp_path, mirror) as user:
         yield user

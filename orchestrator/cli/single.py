@@ -180,7 +180,7 @@ def _prompt(text: str | None, file: Path | None) -> str | None:
 
     if text is not None and file:
         raise InputError("there are two prompts.", "Give either --prompt or --prompt-file.")
-    return read_text(file, _MOST_BYTES, None, None) if file else text
+    return read_text(file, _MOST_BYTES) if file else text
 
 
 def _show(text: str) -> None:
@@ -202,7 +202,7 @@ def _short(value: float) -> str:
 def _summary(outcome: Row) -> list[str]:
     def part(kind: str) -> str:
         rate = outcome[f"{kind}_per_s"]
-        return f"{found[f'{kind}_tokens']:,} {kind} tokens{f' at {_short(rate)}/s' if rate else ''}"
+        return f"{outcome[f'{kind}_tokens']:,} {kind} tokens{f' at {_short(rate)}/s' if rate else ''}"
 
     first = f", the first after {_short(outcome['first_token_s'])} s" if outcome["first_token_s"] else ""
     why = (

@@ -23,7 +23,7 @@ def tasks(
     from evalsweep.tasks.catalog import Catalog
 
     catalog = Catalog(include_path or ())
-    output.print_notices(catalog.faults)
+    output.print_notices(map(str, catalog.faults))
     glob = pattern.lower() if set(pattern) & set("*?[") else f"*{pattern.lower()}*"
     rows = [
         {

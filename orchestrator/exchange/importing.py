@@ -88,7 +88,7 @@ class Importer:
 
     def _import_file(self, path: Path, *, is_named: bool) -> Row | None:
         try:
-            content = json.loads(read_text(path, _MOST_BYTES, None, None))
+            content = json.loads(read_text(path, _MOST_BYTES))
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not valid JSON ({error}).", "Copy it again.") from None
         readers = (lighteval_reader, lm_eval_reader) if isinstance(content, dict) else ()

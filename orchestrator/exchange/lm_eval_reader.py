@@ -91,11 +91,9 @@ class _Parser:
         # It writes a function as its source, or as an address in memory.
         config_text = re.sub(r" at 0x[0-9a-f]+", "", repr(sorted((task_config | {"metadata": metadata}).items())))
         lengths = _by_length(self._scores(task, entry, n))
-        limit: float | None
+        limit = number(config.get("limit"))
         if n and total and len(lengths) < 2:  # RULER's count is that of all its lengths together.
             limit = n if n < total else None
-        else:
-            limit = number(config.get("limit"))
         options = {
             "fewshot": self._part("n-shot").get(task, task_config.get("num_fewshot", config.get("num_fewshot"))),
             "chat": bool(content.get("chat_template")) or None,

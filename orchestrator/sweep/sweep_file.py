@@ -48,7 +48,7 @@ for _tag in _SCALAR_TAGS:
 def read_sweep_file(path: Path) -> dict[str, Any]:
     if path.is_dir():
         raise InputError(f"{path} is a folder, not a sweep file.", f"Name a checkpoint with -c {path}.")
-    text = read_text(path, _MOST_BYTES, None, None)
+    text = read_text(path, _MOST_BYTES)
     try:
         document = yaml.load(text, _Loader)
         check_shape(path, document, _MOST_VALUES)

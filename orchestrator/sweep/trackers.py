@@ -20,4 +20,4 @@ class Target(NamedTuple):
         return cls(tracker, place or _DEFAULTS[tracker])
 
     def __str__(self) -> str:
-        return redact(f"{self.tracker}:{self.place}".removesuffix(":"))
+        return str(redact(f"{self.tracker}:{self.place}".removesuffix(":")))

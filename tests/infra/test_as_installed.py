@@ -10,6 +10,8 @@ from evalsweep.workers.encoding import Encoder, load_tokenizer
 from support.direct import distinct_tokens, transformers_logprobs
 from support.user import ROOT, User
 
+pytestmark = pytest.mark.cold
+
 
 @pytest.fixture
 def sweep(tmp_path, shared_data, smollm):

@@ -18,7 +18,8 @@ def uv(*arguments):
 def repository(tmp_path_factory):
     """The working tree as a repository of its own, so that uncommitted changes are tested too."""
     folder = tmp_path_factory.mktemp("source") / "evalsweep"
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
+    left_out = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, folder, symlinks=True, ignore=left_out)
     for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "Test"]):
         subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
     return folder

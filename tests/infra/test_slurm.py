@@ -55,8 +55,10 @@ def slurm(user):
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     namespaces = ["--net", "--pid", "--mount"]
-    with subprocess.Popen(["unshare", *namespaces, "--fork", "sh", "-c", DAEMONS], cwd=folder, env=env, **pipes) as own:
-        if not (pid := own.stdout.readline().strip()):
+    with subprocess.Popen(
+        ["unshare", *namespaces, "--fork", "sh", "-c", DAEMONS], cwd=folder, env=env, **pipes
+    ) as daemons:
+        if not (pid := daemons.stdout.readline().strip()):
             pytest.skip("needs to make network and process namespaces")
 
         def call(*command):

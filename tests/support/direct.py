@@ -6,7 +6,7 @@ import pytest
 
 from evalsweep.orchestrator.task_process import forked
 from evalsweep.tasks.catalog import Catalog
-from evalsweep.tasks.errors import InputError, Unsuited
+from evalsweep.tasks.errors import Unsuited
 from evalsweep.tasks.harness.lengths import at_lengths
 from evalsweep.tasks.harness.render import render
 from evalsweep.tasks.harness.scoring import score_task
@@ -88,11 +88,11 @@ class Asked:
 
     def __init__(self, name, tokenizer, mirror, *, include=(), length=None, window=32768, **options):
         (self.task,) = at_lengths(*Catalog(include).resolve(str(name)), [length])
-        reader = ModelInterface(tokenizer, Encoder(tokenizer).chat, window)
+        interface = ModelInterface(tokenizer, Encoder(tokenizer).chat, window)
 
         def work(scratch):
             try:
-                return render(self.task, Options(**options), reader, mirror, scratch, passing=InputError)
+                return render(self.task, Options(**options), interface, mirror, scratch)
             except Unsuited as refusal:
                 return str(refusal)
 
@@ -103,8 +103,8 @@ class Asked:
     def score(self, *texts):
         """Takes each sample's responses. One that ends in "..." ran out of its budget."""
         responses = [
-            [Response("", text, finish_reason="length" if text.endswith("...") else "stop") for text in own]
-            for own in texts
+            [Response("", text, finish_reason="length" if text.endswith("...") else "stop") for text in repeats]
+            for repeats in texts
         ]
         scores, _ = forked(lambda _: score_task(self.task, self.rendered.options, self.samples, responses), 120)
         return {score.metric if score.filter == "none" else (score.metric, score.filter): score for score in scores}
@@ -116,8 +116,12 @@ def text(length, seed):
 
 
 def same(found, expected):
-    assert [own.logprob for own in found] == pytest.approx([own.logprob for own in expected], abs=1e-3)
-    assert [(own.text, own.is_greedy) for own in found] == [(own.text, own.is_greedy) for own in expected]
+    assert [response.logprob for response in found] == pytest.approx(
+        [response.logprob for response in expected], abs=1e-3
+    )
+    assert [(response.text, response.is_greedy) for response in found] == [
+        (response.text, response.is_greedy) for response in expected
+    ]
 
 
 CPU_VLLM = {

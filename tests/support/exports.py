@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 _LAYER = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm", "o_proj": "attn_output"}
-_LAYER |= {f"{own}_proj": f"attn_{own}" for own in "qkv"} | {
-    f"{own}_proj": f"ffn_{own}" for own in ("gate", "up", "down")
+_LAYER |= {f"{part}_proj": f"attn_{part}" for part in "qkv"} | {
+    f"{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")
 }
 _ENDS = {"model.embed_tokens.weight": "token_embd", "model.norm.weight": "output_norm", "lm_head.weight": "output"}
 

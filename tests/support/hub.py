@@ -43,7 +43,9 @@ class Handler(BaseHTTPRequestHandler):
         """Each of the server's `revisions` is a folder, whose name is its branch."""
         commits = {hashlib.sha1(folder.name.encode()).hexdigest(): folder for folder in self.server.revisions}
         if parts == ["refs"]:
-            branches = [{"name": own.name, "ref": own.name, "targetCommit": commit} for commit, own in commits.items()]
+            branches = [
+                {"name": folder.name, "ref": folder.name, "targetCommit": commit} for commit, folder in commits.items()
+            ]
             return self.reply(200, json.dumps({"branches": branches, "tags": [], "converts": []}).encode())
         commit = next(commit for commit, folder in commits.items() if parts[1] in (commit, folder.name))
         if parts[0] == "revision":

@@ -23,7 +23,7 @@ def write_results(folder, model, tasks, *, metric="acc", first=0, order=1, answe
                 row |= {"arguments": {"gen_args_0": {"arg_0": f"Question {doc}?", "arg_1": {}}}, metric: mark}
                 lines.write(json.dumps(row | {"resps": [[f"{answer} {mark}"]], "filtered_resps": [answer]}) + "\n")
     content = {"results": results, "configs": {task: {"task": task} for task in tasks}}
-    content["n-samples"] = {task: {"original": len(own), "effective": len(own)} for task, own in tasks.items()}
+    content["n-samples"] = {task: {"original": len(marks), "effective": len(marks)} for task, marks in tasks.items()}
     content["config"] = {"model": "hf", "model_args": f"pretrained={model}"} | (config or {})
     (path := folder / f"results_{date}.json").write_text(json.dumps(content | rest))
     return path

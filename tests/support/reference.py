@@ -46,8 +46,8 @@ def main():
     if job["backend"] == "hf":
         # lm-eval's backends differ here too: on vLLM it keeps special tokens in the text.
         model.tok_decode = lambda tokens, **_: model.tokenizer.decode(tokens, skip_special_tokens=False)
-    own = job.get("include_path")
-    folders = own or [Path(lm_eval.__file__).parent / "tasks" / folder for folder in job["folders"]]
+    included = job.get("include_path")
+    folders = included or [Path(lm_eval.__file__).parent / "tasks" / folder for folder in job["folders"]]
     manager = TaskManager(include_path=folders, include_defaults=False)
     with tempfile.TemporaryDirectory() as cache:
         read_from(job["mirror"], cache)

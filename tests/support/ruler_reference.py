@@ -26,7 +26,7 @@ def first_samples(manager, name):
     np.random.seed(1234)
     task = manager.load([name])["tasks"][name]
     task.build_all_requests(limit=job["limit"])
-    return [[own.args[0], own.doc["outputs"]] for own in task.instances]
+    return [[instance.args[0], instance.doc["outputs"]] for instance in task.instances]
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "null")
         status, content, *headers = self.served.handle(self.path, body, self.headers)
         is_stream = isinstance(content, list)
-        text = "".join(f"data: {json.dumps(own, ensure_ascii=False)}\n\n" for own in content) if is_stream else None
+        text = "".join(f"data: {json.dumps(event, ensure_ascii=False)}\n\n" for event in content) if is_stream else None
         self.send_response(status)
         for name, value in (("content-type", "text/event-stream" if is_stream else "application/json"), *headers):
             self.send_header(name, value)
@@ -68,7 +68,7 @@ def words(text):
 def write(prompt, budget, stops):
     """An answer that shows how much of its prompt was read. Its pieces, and whether it ran out of its budget."""
     pieces = [f" {len(prompt)}", " tokens", "\u2028read", " and", " no", " more"]
-    end = next((place for place, own in enumerate(pieces) if own.strip() in stops), len(pieces))
+    end = next((place for place, piece in enumerate(pieces) if piece.strip() in stops), len(pieces))
     return pieces[: min(end, budget)], budget <= end
 
 
@@ -136,18 +136,21 @@ class Api(Server):
             return 400, {"error": {"message": f"Unknown parameter: {min(unknown)}"}}
         if self.only_samples and (body["temperature"] != 1 or body.keys() & {"top_p", "presence_penalty", "stop"}):
             return 400, {"error": {"message": "Unsupported value: only the defaults are supported with this model."}}
-        prompt = " ".join(own["content"] for own in body["messages"]) if self.chat_only else body["prompt"]
+        prompt = " ".join(message["content"] for message in body["messages"]) if self.chat_only else body["prompt"]
         prompt = (words(prompt) if isinstance(prompt, str) else prompt)[-self.context :]
         if body.get("echo"):
-            found = [None, *(-(own % 17) / 4 - 0.5 - self.precision for own in prompt[1:]), -1]
-            logprobs = {"token_logprobs": found, "top_logprobs": [own and {"a": own, "b": -1} for own in found]}
+            found = [None, *(-(token % 17) / 4 - 0.5 - self.precision for token in prompt[1:]), -1]
+            logprobs = {
+                "token_logprobs": found,
+                "top_logprobs": [logprob and {"a": logprob, "b": -1} for logprob in found],
+            }
             return 200, {"choices": [{"logprobs": logprobs}], "usage": {"prompt_tokens": len(prompt)}}
         pieces, capped = write(
             prompt, min(self.cap, body.get("max_tokens") or body["max_completion_tokens"]), body.get("stop", ())
         )
         choices = [{"delta": {"reasoning_content": "this and that"}}] * self.thinks
-        choices += [{"delta": {"content": own}} if self.chat_only else {"text": own} for own in pieces]
-        events = [{"choices": [own]} for own in (*choices, {"finish_reason": "length" if capped else "stop"})]
+        choices += [{"delta": {"content": piece}} if self.chat_only else {"text": piece} for piece in pieces]
+        events = [{"choices": [choice]} for choice in (*choices, {"finish_reason": "length" if capped else "stop"})]
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(pieces)}
         return 200, [
             *events,

@@ -1,4 +1,15 @@
-"""Runs the installed command as a user would, in a folder of their own."""
+"""Runs the command as a user would, in a folder of their own.
+
+How much of it is real depends on the test's marks:
+
+| Mark | Driver and task process | Pool |
+| --- | --- | --- |
+| none | forks of `fork_server` | `local_pool`, with real workers and engines |
+| `ray` | forks of `fork_server` | the real one, on Ray |
+| `cold` | the installed command | the real one, on Ray |
+
+A test that changes `User.env` or `User.command` gets the installed command too.
+"""
 
 import contextlib
 import hashlib
@@ -14,6 +25,7 @@ from pathlib import Path
 import psutil
 
 from evalsweep.tasks.requests import Request
+from support import fork_server
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
@@ -21,18 +33,32 @@ DEFINITIONS = SUPPORT / "definitions"
 SHARED_DATA = ROOT.parent / "shared" / "data"
 
 
+# No library reads these on being imported.
+_READ_LATE = ("COLUMNS", "OPENAI_API_KEY", "PATH", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN")
+
+
 class User:
+    marks = frozenset()
+    """`conftest` sets it to the marks of the running test."""
+
     def __init__(self, folder, mirror):
         self.folder = folder
         self.store = folder / ".evalsweep"
         self.command = [str(Path(sys.executable).with_name("evalsweep"))]
         self.data = ["--include-path", DEFINITIONS, "--data-dir", mirror]
         self.env = os.environ | {"PYTHONPATH": str(SUPPORT / "plugins"), "TEST_OWNER": uuid.uuid4().hex}
+        self._untouched = self._setup()
+
+    def _setup(self):
+        return list(self.command), {name: value for name, value in self.env.items() if name not in _READ_LATE}
 
     def start(self, *arguments, **settings):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        command = [*self.command, *map(str, arguments)]
-        return subprocess.Popen(command, cwd=self.folder, env=self.env, **pipes | settings)
+        command, env = self.command, self.env
+        if "cold" not in self.marks and self._setup() == self._untouched:
+            command = fork_server.command(fork_server.start(), "evalsweep.orchestrator")
+            env = env | ({fork_server.WITH_RAY: "1"} if "ray" in self.marks else {})
+        return subprocess.Popen([*command, *map(str, arguments)], cwd=self.folder, env=env, **pipes | settings)
 
     def call(self, *arguments, status=0):
         process = self.start(*arguments)
@@ -46,7 +72,7 @@ class User:
         return subprocess.CompletedProcess(arguments, status, stdout, stderr)
 
     def launch(self, *arguments, **settings):
-        """A run in the background. `finish` waits for it."""
+        """Starts a run in the background. `finish` waits for it."""
         errors = self.folder / f"stderr-{uuid.uuid4().hex}"
         with errors.open("w") as stderr:
             process = self.start("run", *self.data, *arguments, "--json", stderr=stderr, **settings)
@@ -60,7 +86,7 @@ class User:
         return json.loads(self.call(*arguments, "--format", "json").stdout)
 
     def refused(self, *arguments):
-        """The error of a run that must stop on bad input."""
+        """Returns the error of a run that must stop on bad input."""
         result = self.call("run", *self.data, *arguments, status=2)
         error = result.stderr[result.stderr.index("error: ") :]
         assert not result.stdout
@@ -72,7 +98,7 @@ class User:
         return "sweep.yaml"
 
     def processes(self):
-        """Every live process that this user's commands started, however far down."""
+        """Lists every live process that this user's commands started, however far down."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
@@ -103,7 +129,7 @@ def scripted(**arguments):
 
 def count_right_responses(user, *checkpoints):
     """Asserts that each stored response is the scripted engine's for those very weights. Returns their number."""
-    weights = {own.name: hashlib.sha256((own / "model.safetensors").read_bytes()).hexdigest() for own in checkpoints}
+    weights = {path.name: hashlib.sha256((path / "model.safetensors").read_bytes()).hexdigest() for path in checkpoints}
     count = 0
     for row in user.query("samples", "-t", "choose"):
         for request, response in zip(row["requests"], row["responses"], strict=True):
@@ -141,7 +167,7 @@ def wait_for(condition, seconds=180):
 
 
 def values(rows, *names):
-    """Scores by task, metric and filter, and by any further fields."""
+    """Returns scores by task, metric and filter, and by any further fields."""
     return {(row["task"], row["metric"], row["filter"], *(row[name] for name in names)): row["value"] for row in rows}
 
 

@@ -33,8 +33,8 @@ def test_program_runs_in_a_process_and_folder_of_its_own():
 def test_humaneval_passes_its_own_solutions_alone(shared_data):
     asked = Asked("humaneval", tiny.build_tokenizer(), shared_data, repeats=2, gen={"temperature": 0.5}, limit=10)
     solutions = [json.loads(sample.doc)["canonical_solution"] for sample in asked.samples]
-    scores = asked.score(*([own, "    return None"] for own in solutions))
-    assert {name: own.value for (name, _), own in scores.items()} == {"pass@1": 0.5, "pass@2": 1}
+    scores = asked.score(*([solution, "    return None"] for solution in solutions))
+    assert {name: score.value for (name, _), score in scores.items()} == {"pass@1": 0.5, "pass@2": 1}
 
 
 def test_ifeval_checks_each_instruction(shared_data):
@@ -42,4 +42,8 @@ def test_ifeval_checks_each_instruction(shared_data):
     wanted = [json.loads(sample.doc)["instruction_id_list"] for sample in asked.samples]
     scores = asked.score(*[["one, two"]] * len(wanted)), asked.score(*[["one; two"]] * len(wanted))
     gain = scores[1]["inst_level_strict_acc"].value - scores[0]["inst_level_strict_acc"].value
-    assert round(gain * sum(map(len, wanted))) == sum(own.count("punctuation:no_comma") for own in wanted) > 50
+    assert (
+        round(gain * sum(map(len, wanted)))
+        == sum(instructions.count("punctuation:no_comma") for instructions in wanted)
+        > 50
+    )

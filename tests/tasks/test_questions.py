@@ -144,7 +144,7 @@ def test_written_answers_are_compared_as_typed(read, tmp_path):
         (["7", "nan", "1.5"], (0, 0)),
         (["It is 007.", "NAB", "1.505"], (0, 1 / 3)),
     ):
-        assert tuple(own.value for own in asked.score(*([text] for text in texts)).values()) == expected
+        assert tuple(score.value for score in asked.score(*([text] for text in texts)).values()) == expected
 
 
 @pytest.mark.slow

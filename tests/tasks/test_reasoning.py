@@ -45,9 +45,9 @@ def invented(tmp_path_factory):
 
 
 def tokenizer(template=tiny.TEMPLATE):
-    own = tiny.build_tokenizer()
-    own.chat_template = template
-    return own
+    built = tiny.build_tokenizer()
+    built.chat_template = template
+    return built
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,11 @@ def test_gpqa_is_shuffled_by_the_question_alone_and_prefers_the_chat_template(in
     assert diamond.samples[0].requests[0].prompt.startswith("<s>[user] Riddle 20?")
     assert (diamond.task.name, main.samples[0].requests[0].prompt) == ("gpqa:diamond", docs[0]["prompt"])
     scores = diamond.score(*([f"Answer: {doc['answer']}"] for doc in docs[20:35]), *[["Hm..."]] * 5)
-    assert {name: own.value for name, own in scores.items()} == {"acc": 0.75, "no_answer": 0.25, "length_capped": 0.25}
+    assert {name: score.value for name, score in scores.items()} == {
+        "acc": 0.75,
+        "no_answer": 0.25,
+        "length_capped": 0.25,
+    }
 
 
 def test_names_that_lm_eval_also_has_are_ours_unless_asked_otherwise():
@@ -154,11 +158,11 @@ def test_repeats_give_a_mean_pass_at_k_and_a_vote_with_errors_over_questions(inv
     asked = Asked(name, tokenizer(), invented, repeats=4, gen=SAMPLED)
     first, second = (int(json.loads(sample.doc)["answer"]) for sample in asked.samples)
     scores = asked.score(
-        [rf"\boxed{{{own}}}" for own in (first, f"{first}.0", 1, 2)],
+        [rf"\boxed{{{answer}}}" for answer in (first, f"{first}.0", 1, 2)],
         [rf"\boxed{{{second}}}", r"\boxed{0.5}", r"\boxed{\frac12}", "Hm..."],
     )
     expected = {"acc": 3 / 8, "no_answer": 1 / 8, "maj@4": 0.5, "pass@1": 3 / 8, "pass@2": 2 / 3, "pass@4": 1}
-    assert {name: own.value for name, own in scores.items()} == pytest.approx(expected | {"length_capped": 1 / 8})
+    assert {name: score.value for name, score in scores.items()} == pytest.approx(expected | {"length_capped": 1 / 8})
     assert (scores["acc"].n, scores["acc"].stderr) == (2, pytest.approx(statistics.stdev([0.5, 0.25]) / math.sqrt(2)))
 
 
@@ -184,9 +188,9 @@ def test_repeats_of_a_greedy_answer_are_refused(invented):
     ids=["opened by the model", "opened by the template", "no reasoning", "unclosed", "unclosed, and opened before"],
 )
 def test_stop_strings_and_scoring_apply_after_the_reasoning(start, written, kept, scored):
-    own, sampling = tokenizer(), Sampling(99, ("\n",), think_end="</think>", think_start=start)
-    answer = Answer(own, [0], sampling, {1})
-    for token in (*own.encode(written, add_special_tokens=False), 1):
+    plain, sampling = tokenizer(), Sampling(99, ("\n",), think_end="</think>", think_start=start)
+    answer = Answer(plain, [0], sampling, {1})
+    for token in (*plain.encode(written, add_special_tokens=False), 1):
         if not answer.finish_reason:
             answer.push(token)
     assert (answer.text, sampling.answer(answer.text)) == (kept, scored)
@@ -195,7 +199,7 @@ def test_stop_strings_and_scoring_apply_after_the_reasoning(start, written, kept
 def test_reasoning_that_the_template_opens_is_found_and_not_scored(invented):
     asked = Asked("aime24", tokenizer(OPENING), invented)
     scores = asked.score([r"\boxed{1}</think> \boxed{7}"], [r"so \boxed{8} and..."])
-    assert {name: own.value for name, own in scores.items()} == dict.fromkeys(scores, 0.5)
+    assert {name: score.value for name, score in scores.items()} == dict.fromkeys(scores, 0.5)
     assert list(scores) == ["acc", "no_answer", "unclosed", "length_capped"]
     assert asked.rendered.options == Asked("aime24", tokenizer(), invented).rendered.options
 
@@ -211,7 +215,7 @@ def test_switch_reaches_the_template_and_is_off_for_choices(invented):
     def ask(name, template, **options):
         return Asked(name, tokenizer(template), invented, include=[DEFINITIONS], limit=1, **options)
 
-    on, off = (ask("write", SWITCHED, chat=True, think=own).samples[0].requests[0] for own in (True, False))
+    on, off = (ask("write", SWITCHED, chat=True, think=think).samples[0].requests[0] for think in (True, False))
     assert (off.prompt, on.sampling.think_end, off.sampling.think_end) == (
         on.prompt + "<think></think>",
         "</think>",

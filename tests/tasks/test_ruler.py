@@ -25,7 +25,7 @@ def sources(tmp_path_factory, shared_data):
     shutil.copytree(shared_data / "ruler", folder / "ruler", copy_function=shutil.copyfile)
     pages = (shared_data / "EleutherAI/wikitext_document_level/wikitext-2-raw-v1/test.jsonl").read_text().splitlines()
     (essays := folder / "baber/paul_graham_essays/default").mkdir(parents=True)
-    (essays / "train.jsonl").write_text("\n".join(json.dumps({"text": json.loads(own)["page"]}) for own in pages[:2]))
+    (essays / "train.jsonl").write_text("\n".join(json.dumps({"text": json.loads(line)["page"]}) for line in pages[:2]))
     return folder
 
 
@@ -60,9 +60,9 @@ def test_every_task_has_lm_evals_first_samples_and_each_length_is_a_result(tmp_p
     assert (more["requests"]["computed"], more["requests"]["reused"], len(more["scores"])) == (36, 36, 24)
     samples = user.query("samples")
     for name, expected in json.loads((tmp_path / "expected.json").read_text()).items():
-        own = [row for row in samples if (row["task"], row["doc"]["max_length"]) == (name, lengths[name])]
-        assert [[row["prompt"], row["doc"]["outputs"]] for row in own] == expected, name
-        assert all(list(row["metrics"]) == [str(lengths[name])] for row in own)
+        rows = [row for row in samples if (row["task"], row["doc"]["max_length"]) == (name, lengths[name])]
+        assert [[row["prompt"], row["doc"]["outputs"]] for row in rows] == expected, name
+        assert all(list(row["metrics"]) == [str(lengths[name])] for row in rows)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,9 @@ def test_file_with_too_few_questions_is_an_error(sources, tokenizer):
 
 
 def test_answers_are_scored_at_their_length_alone_and_tokenizers_share_a_variant(tokenizer):
-    asked, other = (Asked("ruler_fwe", own, None, length=2048, limit=2) for own in (tokenizer, tiny.build_tokenizer()))
+    asked, other = (
+        Asked("ruler_fwe", counter, None, length=2048, limit=2) for counter in (tokenizer, tiny.build_tokenizer())
+    )
     words = json.loads(asked.samples[0].doc)["outputs"]
     ((name, score),) = asked.score([" ".join(words[:2])], ["none"]).items()
     assert (name, score.value, score.stderr) == ("2048", pytest.approx(1 / 3), pytest.approx(1 / 3))

@@ -120,17 +120,17 @@ def test_sampling_that_makes_no_sense_is_refused(user):
 def test_task_class_is_scored_without_its_dataset(tmp_path):
     from evalsweep.tasks.harness.scoring import score_task
 
-    (tmp_path / "own.py").write_text(
+    (tmp_path / "custom.py").write_text(
         "from lm_eval.api.task import ConfigurableTask\n"
-        "class Own(ConfigurableTask):\n"
+        "class Custom(ConfigurableTask):\n"
         "    def __init__(self, config):\n"
         "        super().__init__(config={'doc_to_text': 'q', 'doc_to_target': 'a', 'test_split': 'test'})\n"
         "        assert 'q' in self.dataset['test'][0]\n"
     )
-    (tmp_path / "own.yaml").write_text("task: own\nclass: !function own.Own\n")
+    (tmp_path / "custom.yaml").write_text("task: custom\nclass: !function custom.Custom\n")
     request = Request("generate_until", "?", sampling=Sampling(1))
     samples = [Sample(n, freeze({"q": "?", "a": answer}), "", (request,)) for n, answer in enumerate("xy")]
-    scores, _ = score_task(Catalog([tmp_path]).resolve("own")[0], {}, samples, [[Response("", "x")]] * 2)
+    scores, _ = score_task(Catalog([tmp_path]).resolve("custom")[0], {}, samples, [[Response("", "x")]] * 2)
     assert [(score.metric, score.value, score.stderr) for score in scores] == [("exact_match", 0.5, 0.5)]
 
 

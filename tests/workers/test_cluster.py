@@ -16,6 +16,8 @@ from evalsweep.workers.pool.threads import JOB_CONFIG, users_threads
 from support import hub, ray_cluster, tiny
 from support.user import alive, count_right_responses, finish, read_trace, scripted, wait_for
 
+pytestmark = pytest.mark.ray
+
 
 @pytest.fixture(scope="module")
 def cluster():
@@ -34,9 +36,9 @@ def test_groups_of_gpus_are_placed_whole_and_only_our_actors_are_stopped(user, m
     arguments = ["-c", "run", "-t", "choose", "--ray", cluster.address, *scripted(gpus=2, trace=trace, gate=gate)]
     assert "4 workers of 2 GPU(s) each do not fit: 7 GPU(s) have room for 3" in user.refused(*arguments, "--workers", 4)
     code = (
-        f"import ray; ray.init({cluster.address!r}); own = ray.remote(num_cpus=0)(type('Other', (), {{}})).remote()\n"
+        f"import ray; ray.init({cluster.address!r}); actor = ray.remote(num_cpus=0)(type('Other', (), {{}})).remote()\n"
     )
-    code += "for _ in range(2): print(ray.get(own.__ray_call__.remote(lambda _: 'alive')), flush=True); input()"
+    code += "for _ in range(2): print(ray.get(actor.__ray_call__.remote(lambda _: 'alive')), flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", code], env=cluster.env, **pipes) as other:
         assert other.stdout.readline() == "alive\n"
@@ -47,7 +49,7 @@ def test_groups_of_gpus_are_placed_whole_and_only_our_actors_are_stopped(user, m
         gate.unlink()
         finish(driver)
         assert other.communicate("\n\n")[0] == "alive\n"
-    small, large = ([gpus.split(",") for raylet, gpus in places if raylet == own.pid] for own in cluster.raylets)
+    small, large = ([gpus.split(",") for raylet, gpus in places if raylet == node.pid] for node in cluster.raylets)
     assert list(map(len, small)) == [2] and sorted(large[0] + large[1]) == list("0123")
     assert count_right_responses(user, *checkpoints) == 600
     wait_for(lambda: not alive(workers), 10)
@@ -156,6 +158,7 @@ def test_cluster_that_is_not_there_is_an_error(user, model):
     assert f"no Ray cluster could be joined at {address}" in error
 
 
+@pytest.mark.cold
 def test_embedded_ray_and_its_engine_use_loopback_alone(user, model, engine):
     driver = user.start("run", *user.data, "-c", model, "-t", "choose", "--engine", engine)
     addresses, homes = set(), set()
@@ -163,7 +166,7 @@ def test_embedded_ray_and_its_engine_use_loopback_alone(user, model, engine):
     def watch():
         for process in user.processes():
             with contextlib.suppress(psutil.Error):
-                ends = [end for own in process.net_connections() for end in (own.laddr, own.raddr) if end]
+                ends = [end for link in process.net_connections() for end in (link.laddr, link.raddr) if end]
                 addresses.update((process.name(), end.ip.removeprefix("::ffff:")) for end in ends)
                 if process.name() == "gcs_server":
                     homes.add((Path(process.environ()["HOME"]) / "ray_bootstrap_config.yaml").exists())

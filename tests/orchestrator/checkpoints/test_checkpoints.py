@@ -201,8 +201,8 @@ def test_only_files_that_are_loaded_make_the_fingerprint(model, tmp_path):
         "layers.py",
     ):
         (folder / name).touch()
-    (folder / "own.py").write_text("from .layers import Block\n")
-    (folder / "config.json").write_text(json.dumps({"auto_map": {"AutoModelForCausalLM": "own.Model"}}))
+    (folder / "custom.py").write_text("from .layers import Block\n")
+    (folder / "config.json").write_text(json.dumps({"auto_map": {"AutoModelForCausalLM": "custom.Model"}}))
     plain = {path.name for path in model.iterdir()}
     with closing(Database(tmp_path, create=True)) as database:
 
@@ -211,7 +211,7 @@ def test_only_files_that_are_loaded_make_the_fingerprint(model, tmp_path):
             return find_layout(checkpoint, Memory(database), trust_remote_code=trusted).files
 
         assert files(False).keys() == plain
-        assert files(True).keys() == plain | {"own.py", "layers.py"}
+        assert files(True).keys() == plain | {"custom.py", "layers.py"}
         assert files(False, tokenizer=model)["tokenizer.json"].path == str(model / "tokenizer.json")
 
 

@@ -17,11 +17,14 @@ from support.user import count_right_responses, finish, is_running, read_trace, 
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_drivers_share_the_work_and_a_dead_ones_lease_lapses(user, model):
     checkpoints = tiny.training_run(model, user.folder / "run", range(6))
     gate, traces = user.folder / "gate", [user.folder / f"trace-{n}" for n in range(3)]
     gate.touch()
-    drivers = [user.launch("-c", "run", "-t", "choose", *scripted(gate=gate, trace=own, delay=0.005)) for own in traces]
+    drivers = [
+        user.launch("-c", "run", "-t", "choose", *scripted(gate=gate, trace=trace, delay=0.005)) for trace in traces
+    ]
     wait_for(lambda: all(len(read_trace(trace)) == 10 for trace in traces))
     wait_for(lambda: [run["requests"]["done"] for run in user.query("status")] == [10] * 3)
     assert len({read_trace(trace)[0]["raylet"] for trace in traces}) == 3, "each has a Ray of its own"

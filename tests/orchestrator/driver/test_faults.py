@@ -37,6 +37,7 @@ def test_model_that_outputs_nan_gets_no_score(user, model, engine):
     assert (outcome["requests"]["failed"], outcome["scores"]) == (250, [])
 
 
+@pytest.mark.ray
 def test_killed_worker_is_replaced_and_its_engines_processes_end(user, model):
     children, gate, trace = (user.folder / name for name in ("children", "gate", "trace"))
     gate.touch()
@@ -52,6 +53,7 @@ def test_killed_worker_is_replaced_and_its_engines_processes_end(user, model):
     wait_for(lambda: not user.processes(), 2)
 
 
+@pytest.mark.ray
 def test_engines_that_hang_are_killed_at_their_deadline_and_one_that_computes_is_not(user, model):
     slow, stuck, unstartable = tiny.training_run(model, user.folder / "run", [1, 2, 3])
     gate, trace = user.folder / "gate", user.folder / "trace"
@@ -100,7 +102,7 @@ def test_file_whose_reading_hangs_fails_its_checkpoint_alone(user, model):
 def test_out_of_memory_halves_the_batch_for_all_like_checkpoints_a_bounded_number_of_times(user, model):
     first, second, third = tiny.training_run(model, user.folder / "run", [1, 2, 3])
     checkpoints = [
-        {"path": own, "engine_args": {"fits_at": 99 if own == third else 2}} for own in (first, second, third)
+        {"path": path, "engine_args": {"fits_at": 99 if path == third else 2}} for path in (first, second, third)
     ]
     sweep = user.write_sweep(checkpoints=checkpoints, tasks=["choose"], engine="scripted")
     result = user.call("run", *user.data, sweep, status=1)
@@ -156,22 +158,22 @@ def test_worker_that_cannot_load_leaves_the_checkpoints_to_the_others(user, mode
 
 
 def test_failing_scorers_fail_alone_and_keep_their_responses(user, model):
-    own = shutil.copytree(DEFINITIONS, user.folder / "definitions")
+    folder = shutil.copytree(DEFINITIONS, user.folder / "definitions")
     for name in ("raises", "dies", "spins"):
-        (own / f"{name}.yaml").write_text(
+        (folder / f"{name}.yaml").write_text(
             f"include: choose.yaml\ntask: {name}\nfewshot_split: null\nprocess_results: !function {name}.score\n"
         )
-    (own / "raises.py").write_text("def score(doc, results):\n    return 1 / 0\n")
-    (own / "dies.py").write_text("import os\ndef score(doc, results):\n    os._exit(7)\n")
-    (own / "spins.py").write_text("def score(doc, results):\n    while True:\n        pass\n")
-    arguments = ("--include-path", own, "-c", model, *SCRIPTED)
+    (folder / "raises.py").write_text("def score(doc, results):\n    return 1 / 0\n")
+    (folder / "dies.py").write_text("import os\ndef score(doc, results):\n    os._exit(7)\n")
+    (folder / "spins.py").write_text("def score(doc, results):\n    while True:\n        pass\n")
+    arguments = ("--include-path", folder, "-c", model, *SCRIPTED)
     outcome = user.run(*arguments, "-t", "raises,dies,spins,write", "--score-timeout", 3, status=1)
     assert {row["task"] for row in outcome["scores"]} == {"write"}
     assert "raises could not be scored for tiny: ZeroDivisionError" in outcome["problems"][0]
     assert "dies could not be scored for tiny: its process died" in outcome["problems"][1]
     assert "spins could not be scored for tiny: it did not finish within 3 s" in outcome["problems"][2]
 
-    (own / "raises.py").write_text("def score(doc, results):\n    return {'acc': 0.25, 'undefined': float('nan')}\n")
+    (folder / "raises.py").write_text("def score(doc, results):\n    return {'acc': 0.25, 'undefined': float('nan')}\n")
     mended = user.run(*arguments, "-t", "raises")
     assert mended["engines"]["starts"] == 0
     assert [(row["metric"], row["value"]) for row in mended["scores"]] == [("acc", 0.25), ("undefined", None)]

@@ -10,6 +10,8 @@ import pytest
 from evalsweep.orchestrator.history.rows import run_rows
 from support.user import alive, read_trace, values, wait_for
 
+pytestmark = pytest.mark.cold
+
 
 def saved(user):
     return next((run["requests"]["done"] for run in run_rows(user.store) if run["state"] == "running"), 0)
@@ -61,7 +63,7 @@ def test_killed_run_on_a_real_engine_resumes_to_the_undisturbed_scores(user, mod
     assert values(resumed["scores"]) == values(undisturbed["scores"])
     for row in user.query("samples"):
         assert responses[row["task"], row["doc_id"]] == pytest.approx(row["responses"], abs=1e-3)
-    assert len({own[0] for (task, _), own in responses.items() if task == "write"}) > 40
+    assert len({texts[0] for (task, _), texts in responses.items() if task == "write"}) > 40
 
 
 @pytest.mark.parametrize(("number", "flags"), [(signal.SIGINT, []), (signal.SIGTERM, ["--force"])])

@@ -53,7 +53,7 @@ def test_fifty_kills_lose_no_answer_and_double_none(user, model, prepared_store,
             driver.communicate()
             with contextlib.suppress(AssertionError):
                 wait_for(lambda: not user.processes(), 20)
-            assert [own.cmdline() for own in user.processes()] == []
+            assert [process.cmdline() for process in user.processes()] == []
             driver = launch()
         kills[victim] += 1
     outcome = finish(driver)
@@ -65,9 +65,9 @@ def test_fifty_kills_lose_no_answer_and_double_none(user, model, prepared_store,
     for line in read_trace(trace):
         times.setdefault((line["weights"], line["key"]), []).append(line["time"])
     assert len(times) == expected["requests"]["computed"]
-    repeated = [moment for own in times.values() for moment in sorted(own)[:-1]]
+    repeated = [moment for answered in times.values() for moment in sorted(answered)[:-1]]
     # A killed driver's workers go on for a moment, until they are stopped.
-    assert all(any(-1.5 < own - moment < 4 for moment in moments) for own in repeated), (
+    assert all(any(-1.5 < repeat - moment < 4 for moment in moments) for repeat in repeated), (
         "a saved answer was computed again"
     )
     with contextlib.closing(sqlite3.connect(user.store / "results.db")) as database:

@@ -162,14 +162,14 @@ def test_shuffled_choices_are_scored_in_the_order_that_the_model_saw(user, model
 
 @pytest.mark.slow
 def test_edits_to_a_task_are_noticed_and_its_location_is_not(returning, model, mirror):
-    own = shutil.copytree(DEFINITIONS, returning.folder / "definitions")
+    definitions = shutil.copytree(DEFINITIONS, returning.folder / "definitions")
     data = shutil.copytree(mirror, returning.folder / "data")
-    returning.data = ["--include-path", own, "--data-dir", data]
+    returning.data = ["--include-path", definitions, "--data-dir", data]
     arguments = ("-c", model, "--model", "moved", "-t", "choose", "--engine", "hf")
     first = returning.run(*arguments)
     assert (first["requests"]["computed"], first["engines"]["starts"]) == (0, 0)
 
-    with (own / "choose.yaml").open("a") as definition:
+    with (definitions / "choose.yaml").open("a") as definition:
         definition.write("metric_list: [{metric: acc_bytes}]\n")
     rescored = returning.run(*arguments)
     assert (rescored["requests"]["computed"], rescored["engines"]["starts"]) == (0, 0)

@@ -19,8 +19,8 @@ def test_command_line_becomes_a_sweep():
         enable_thinking=False
         --gen_kwargs temperature=0.6,top_p=0.95 --metadata '{"max_seq_lengths": [4096, 8192]}'"""
     sweep = as_sweep(parse(shlex.split(line)))
-    assert [own.path for own in sweep.checkpoints] == ["org/name@step1"]
-    assert [own.name for own in sweep.tasks] == ["lm-eval|ruler", "lm-eval|aime24"]
+    assert [checkpoint.path for checkpoint in sweep.checkpoints] == ["org/name@step1"]
+    assert [task.name for task in sweep.tasks] == ["lm-eval|ruler", "lm-eval|aime24"]
     assert (sweep.engine, sweep.workers, sweep.engine_args) == ("vllm", 4, {"dtype": "half", "max_model_len": 9000})
     assert (sweep.chat, sweep.think, sweep.think_end, sweep.truncate) == (True, False, "", "left")
     assert (sweep.gen, sweep.lengths) == ({"temperature": 0.6, "top_p": 0.95}, (4096, 8192))
@@ -76,7 +76,9 @@ def test_files_are_those_of_lm_eval_on_the_same_command_line(user, model, mirror
     assert done.returncode == 0, done.stderr[-2000:]
     user.call("lm-eval", *line, "ours", "--data-dir", mirror)
 
-    (folder, ours, samples), (expected, theirs, logged) = (read_output(user.folder / own) for own in ("ours", "theirs"))
+    (folder, ours, samples), (expected, theirs, logged) = (
+        read_output(user.folder / name) for name in ("ours", "theirs")
+    )
     assert folder == expected and {row["checkpoint"] for row in user.query("scores")} == {"final"}
     assert sorted(make_table(ours).splitlines()) == sorted(make_table(theirs).splitlines())
     for name in ("n-samples", "group_subtasks", "model_name"):

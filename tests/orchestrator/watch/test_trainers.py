@@ -19,6 +19,7 @@ def steps(user):
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_watch_waits_for_a_half_written_checkpoint_and_gives_its_worker_back(user, model):
     trace, folder = user.folder / "trace", user.folder / "run"
     driver = user.launch("-c", "run", "-t", "choose", *scripted(trace=trace), "--watch", "--idle-release", 1)

@@ -16,11 +16,11 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 pathlib.Path({marker!r}).touch()
 
-class OwnConfig(LlamaConfig):
-    model_type = "own"
+class CustomConfig(LlamaConfig):
+    model_type = "custom"
 
-class OwnModel(LlamaForCausalLM):
-    config_class = OwnConfig
+class CustomModel(LlamaForCausalLM):
+    config_class = CustomConfig
 
     def forward(self, input_ids, **settings):
         output = super().forward(input_ids, **settings)
@@ -138,9 +138,12 @@ def test_weights_overwritten_after_loading_do_not_reach_the_model(model, tmp_pat
 @pytest.mark.slow
 def test_custom_architecture_runs_only_when_trusted(user, model):
     folder, marker = tiny.copy(model, user.folder / "custom"), user.folder / "code-ran"
-    (folder / "own.py").write_text(CUSTOM_CODE.format(marker=str(marker)))
-    config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "architectures": ["OwnModel"]}
-    config["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    (folder / "custom.py").write_text(CUSTOM_CODE.format(marker=str(marker)))
+    config = json.loads((folder / "config.json").read_text()) | {
+        "model_type": "custom",
+        "architectures": ["CustomModel"],
+    }
+    config["auto_map"] = {"AutoConfig": "custom.CustomConfig", "AutoModelForCausalLM": "custom.CustomModel"}
     (folder / "config.json").write_text(json.dumps(config))
     user.env["HF_MODULES_CACHE"] = str(user.folder / "modules")
     arguments = ("-c", "custom", "-t", "read", "--limit", 2)
