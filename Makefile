@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PARALLEL := -n 2 --dist loadfile
 
 # What goes through transformers, and so is tested on its newest release too.
-ON_TRANSFORMERS := architectures as_installed formats shortcuts tokens verify
+ON_TRANSFORMERS := $(shell find tests -name 'test_*.py' | grep -E 'test_(architectures|as_installed|formats|shortcuts|tokens|verify).py')
 
 .PHONY: demo test test-slow test-vllm test-runner test-newest test-engines test-slurm soak lint docs bench
 .PHONY: setup setup-vllm setup-runner setup-newest setup-sharktank
@@ -29,8 +29,8 @@ test-runner: setup-runner
 	.venv-runner/bin/pytest $(PARALLEL) -m runner
 
 test-newest: setup-newest
-	.venv-newest/bin/pytest $(PARALLEL) -m "not (vllm or runner or slow)" $(ON_TRANSFORMERS:%=tests/test_%.py)
-	.venv-newest/bin/pytest -m "not vllm" tests/test_adapters.py -k equal_their_merged_models
+	.venv-newest/bin/pytest $(PARALLEL) -m "not (vllm or runner or slow)" $(ON_TRANSFORMERS)
+	.venv-newest/bin/pytest -m "not vllm" tests/workers/engines/test_adapters.py -k equal_their_merged_models
 
 # It needs llama.cpp's programs on the PATH.
 test-engines: setup-sharktank

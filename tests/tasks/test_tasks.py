@@ -19,7 +19,7 @@ from evalsweep.tasks.options import resolve_sampling
 from evalsweep.tasks.requests import Request, Response, Sampling
 from evalsweep.tasks.samples import Sample, freeze, thaw
 from evalsweep.tasks.scores import Score
-from support.user import DEFINITIONS
+from support.user import DEFINITIONS, ROOT
 
 
 def test_groups_and_tags_expand_as_in_lm_eval(monkeypatch):
@@ -172,7 +172,7 @@ def test_vectorised_bootstrap_agrees_with_resampling_lm_evals_aggregation(name):
 
 
 def test_docs_say_how_many_of_lm_evals_tasks_can_be_run():
-    catalog, text = Catalog(), " ".join((DEFINITIONS.parent.parent / "docs" / "tasks.md").read_text().split())
+    catalog, text = Catalog(), " ".join((ROOT / "docs" / "tasks.md").read_text().split())
     names = [name for name, entry in harness_index().items() if entry.kind == "task"]
     causes = Counter(catalog.why_refused(HARNESS + name) for name in names)
     kinds = {re.sub(r"^\S+ needs", "needs", cause) for cause in causes if cause}

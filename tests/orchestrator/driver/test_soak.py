@@ -21,6 +21,7 @@ def answers(user):
 
 
 @pytest.mark.soak
+@pytest.mark.cold
 def test_fifty_kills_lose_no_answer_and_double_none(user, model, prepared_store, mirror, tmp_path_factory):
     rng = random.Random(int(os.environ.get("SOAK_SEED", 0)))
     tiny.training_run(model, user.folder / "run", range(1, 25))
