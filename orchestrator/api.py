@@ -173,6 +173,7 @@ class Run:
         doubts = advice.notices(self._database, self._sweep, checkpoints, self._selection.leaves)
         for text in (*self._selection.notices, *doubts):
             self._display.notice(text)
+        self._selection.notices.clear()
         self._outcome.seconds["preparing"] = time.monotonic() - self._started
         self._problems.release(self._display.problem)
 

@@ -100,3 +100,8 @@ class Failure:
 
     key: str
     reason: str
+
+
+def well_formed(text: str) -> str:
+    """Joins the halves of each surrogate pair, and replaces a half that stands alone, which no file can hold."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

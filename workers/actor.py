@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from typing import Literal
 
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.requests import Failure, Response
+from evalsweep.tasks.requests import Failure, Response, well_formed
 from evalsweep.workers import devices
 from evalsweep.workers.checkpoint import files
 from evalsweep.workers.checkpoint.hashing import hash_checkpoint
@@ -74,7 +74,11 @@ class Outbox:
             self.unfinished += requests
 
     def finish(self, outcome: Response | Failure) -> None:
-        if isinstance(outcome, Response) and outcome.text is None:
+        if isinstance(outcome, Failure):
+            outcome = Failure(outcome.key, well_formed(outcome.reason))
+        elif outcome.text is not None:
+            outcome = dataclasses.replace(outcome, text=well_formed(outcome.text))
+        else:
             logprob = math.nan if outcome.logprob is None else outcome.logprob
             if not math.isfinite(logprob):
                 outcome = Failure(outcome.key, f"the log-probability is missing or not finite ({outcome.logprob})")

@@ -6,7 +6,8 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -94,12 +95,12 @@ def is_pattern(revision: str) -> bool:
     return bool(set(revision) & set("*?["))
 
 
-def discover(spec: CheckpointSpec) -> list[Checkpoint]:
+def discover(spec: CheckpointSpec, notice: Callable[[str], None] = warnings.warn) -> list[Checkpoint]:
     """Returns the checkpoints that one entry of a sweep names, in the order of their steps."""
     if spec.engine == "server" and _is_label(spec.path):
         return [_labelled(spec)]
     reference = None if single_files.is_single(spec.path) else hub_reference(spec.path)
-    checkpoints = _on_hub(*reference, spec) if reference else _on_disk(spec)
+    checkpoints = _on_hub(*reference, spec, notice) if reference else _on_disk(spec)
     return sorted(checkpoints, key=Checkpoint.place)
 
 
@@ -115,11 +116,11 @@ def _labelled(spec: CheckpointSpec) -> Checkpoint:
     return Checkpoint(spec.model or model, name or model, int(step[1]) if step else None, spec.path, model, spec)
 
 
-def _on_hub(repo: str, revision: str, spec: CheckpointSpec) -> list[Checkpoint]:
+def _on_hub(repo: str, revision: str, spec: CheckpointSpec, notice: Callable[[str], None]) -> list[Checkpoint]:
     # Beside a folder `runs`, `runs/typo` is a mistyped path, and its name is not for the hub to see.
     if "@" not in spec.path and Path(repo).parent.is_dir():
         raise NothingThere(f"the checkpoint {repo} does not exist.", f"Check the path. For the hub, write {repo}@main.")
-    revisions = fnmatch.filter(hub.list_revisions(repo), revision) if is_pattern(revision) else [revision]
+    revisions = fnmatch.filter(hub.list_revisions(repo, notice), revision) if is_pattern(revision) else [revision]
     if not revisions:
         raise NothingThere(f"no branch or tag of {repo} matches '{revision}'.", "Check the pattern.")
     return [_revision(repo, name, spec) for name in revisions]

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from evalsweep.orchestrator.store.memory import Memory
@@ -9,62 +11,72 @@ from evalsweep.tasks.errors import InputError, summarise
 from evalsweep.workers.checkpoint.files import File
 
 
-def list_revisions(repo: str) -> list[str]:
-    """Its branches and tags, or, if the hub cannot be reached, those that were fetched before."""
+def list_revisions(repo: str, notice: Callable[[str], None]) -> list[str]:
+    """Returns the repository's branches and tags."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import HfApi, constants
+    from huggingface_hub.file_download import repo_folder_name
 
     try:
         refs = HfApi().list_repo_refs(repo)
     except Exception as error:
-        cached = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "refs")
-        if known := [path.relative_to(cached).as_posix() for path in cached.rglob("*") if path.is_file()]:
-            return known
-        raise InputError(
-            f"the revisions of {repo} could not be listed ({summarise(error)}).",
-            "Check the name, the network and HF_TOKEN.",
-        ) from None
+        folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"), "refs")
+        return _cached_instead(f"the revisions of {repo}", error, folder, notice, fewest=1)
     return [ref.name for ref in (*refs.branches, *refs.tags)]
+
+
+def _cached_instead(
+    what: str, error: Exception, folder: Path, notice: Callable[[str], None], *, fewest: int
+) -> list[str]:
+    """Lists a folder of the hub's local cache, with a notice, since it may hold only a part of what the hub has."""
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    cause = f"{what} could not be listed ({summarise(error)})."
+    if len(names) < fewest:
+        raise InputError(cause, "Check the name, the network and HF_TOKEN.") from None
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    if status == 429 or status >= 500:
+        raise InputError(cause, "Run again later, or set HF_HUB_OFFLINE=1 to use what was fetched before.") from None
+    notice(f"{cause}\nOnly the {len(names)} that were fetched before are used.")
+    return names
 
 
 def _snapshot(repo: str, revision: str, first: str) -> Path:
     from huggingface_hub import errors
 
     try:
-        return File(first, repo, revision).download().parent
-    except errors.EntryNotFoundError:
-        for other in ("adapter_config.json", "params.json"):
+        for name in (first, "adapter_config.json", "params.json"):
             with contextlib.suppress(errors.EntryNotFoundError):
-                return File(other, repo, revision).download().parent
-        raise
-
-
-def list_repository(repo: str, revision: str, memory: Memory, first: str = "config.json") -> dict[str, File]:
-    """Fetching `first` finds the commit, from the hub's local cache if the hub cannot be reached."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import HfApi, errors
-
-    try:
-        snapshot = _snapshot(repo, revision, first)
+                return File(name, repo, revision).download().parent
+        return File(first, repo, revision).download().parent  # This fails again, with the error that is reported.
     except errors.GatedRepoError:
-        raise InputError(
-            f"the model {repo} is gated.", f"Accept its terms at https://huggingface.co/{repo} and set HF_TOKEN."
-        ) from None
+        remedy = f"Accept its terms at https://huggingface.co/{repo} and set HF_TOKEN."
+        raise InputError(f"the model {repo} is gated.", remedy) from None
     except errors.RevisionNotFoundError:
-        raise InputError(
-            f"{repo} has no revision '{revision}'.", "Name one of its branches, tags or commits."
-        ) from None
+        raise InputError(f"{repo} has no revision '{revision}'.", "Name a branch, tag or commit of it.") from None
     except Exception as error:
-        raise InputError(
-            f"{repo} is not a folder here, and could not be fetched from the hub ({summarise(error)}).",
-            "Check the name, the network and HF_TOKEN.",
-        ) from None
-    key = ["hub listing", repo, snapshot.name]
-    if (names := memory.recall(key)) is None:
-        try:
-            listed = HfApi().model_info(repo, revision=snapshot.name, timeout=30).siblings or []
-            names = [file.rfilename for file in listed]
-            memory.remember(key, names)
-        except Exception:
-            names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
-    return {name: File(name, repo, snapshot.name) for name in names}
+        cause = f"{repo} is not a folder here, and could not be fetched from the hub ({summarise(error)})."
+        raise InputError(cause, "Check the name, the network and HF_TOKEN.") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Hub:
+    """Lists repositories' files, and remembers each commit's list so that a rerun needs no network."""
+
+    memory: Memory
+    notice: Callable[[str], None]
+
+    def files(self, repo: str, revision: str, first: str) -> dict[str, File]:
+        """Fetching `first` finds the commit, from the hub's local cache if the hub cannot be reached."""
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        from huggingface_hub import HfApi
+
+        snapshot = _snapshot(repo, revision, first)
+        key = ["hub listing", repo, snapshot.name]
+        if (names := self.memory.recall(key)) is None:
+            try:
+                listed = HfApi().model_info(repo, revision=snapshot.name, timeout=30).siblings or []
+            except Exception as error:
+                names = _cached_instead(f"the files of {repo}@{revision}", error, snapshot, self.notice, fewest=2)
+            else:
+                self.memory.remember(key, names := [file.rfilename for file in listed])
+        return {name: File(name, repo, snapshot.name) for name in names}

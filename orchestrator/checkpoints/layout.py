@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from evalsweep.orchestrator.checkpoints import adapters, hub, single_files
+from evalsweep.orchestrator.checkpoints import adapters, single_files
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, absolute, hub_reference
-from evalsweep.orchestrator.store.memory import Memory
+from evalsweep.orchestrator.checkpoints.hub import Hub
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.keys import canonical
 from evalsweep.workers.checkpoint.config import MISTRAL_CONFIG
@@ -77,11 +77,11 @@ def fingerprint(digests: Mapping[str, Digest]) -> str:
     return hashlib.sha256(canonical(sorted((name, digest.sha256) for name, digest in digests.items()))).hexdigest()
 
 
-def find_layout(checkpoint: Checkpoint, memory: Memory, *, trust_remote_code: bool) -> Layout:
+def find_layout(checkpoint: Checkpoint, hub: Hub, *, trust_remote_code: bool) -> Layout:
     if checkpoint.kind != "folder":
-        return _without_folder(checkpoint, memory, trust_remote_code=trust_remote_code)
+        return _without_folder(checkpoint, hub, trust_remote_code=trust_remote_code)
     where = checkpoint.copy or checkpoint.path
-    saved = files = _list(where, memory, "config.json")
+    saved = files = _list(where, hub, "config.json")
     adapter = base = None
     code: dict[str, File] = {}
     if adapters.CONFIG in saved:
@@ -93,7 +93,7 @@ def find_layout(checkpoint: Checkpoint, memory: Memory, *, trust_remote_code: bo
         config = read_json(saved[adapters.CONFIG])
         adapter = adapters.read_adapter(where, saved, config)
         where = base = adapters.find_base(checkpoint, config)
-        files = _list(base, memory, "config.json")
+        files = _list(base, hub, "config.json")
     # Mistral's own format counts only where transformers' is not beside it.
     is_mistral = MISTRAL_CONFIG in files and bool(_matching(files, ("consolidated*.safetensors",)))
     if is_mistral and not ("config.json" in files and _matching(files, ("model*.safetensors*", "pytorch_model*"))):
@@ -108,13 +108,13 @@ def find_layout(checkpoint: Checkpoint, memory: Memory, *, trust_remote_code: bo
     for name in configs:
         read_json(configs[name])
 
-    source, files = _find_tokenizer(checkpoint, saved, base, memory)
+    source, files = _find_tokenizer(checkpoint, saved, base, hub)
     tokenizer = _tokenizer_files(files, trust_remote_code=trust_remote_code)
     borrowed = None if checkpoint.spec.tokenizer or source == checkpoint.path else source
     return Layout(weights, configs | index | code, tokenizer, bool(code), adapter, borrowed)
 
 
-def _without_folder(checkpoint: Checkpoint, memory: Memory, *, trust_remote_code: bool) -> Layout:
+def _without_folder(checkpoint: Checkpoint, hub: Hub, *, trust_remote_code: bool) -> Layout:
     """Returns the layout of a single file or a label. A GGUF file holds its tokenizer, and a server may have one."""
     folder = checkpoint.copy or checkpoint.folder
     parts = {} if checkpoint.kind == "label" else single_files.parts(Path(folder, Path(checkpoint.path).name))
@@ -122,9 +122,9 @@ def _without_folder(checkpoint: Checkpoint, memory: Memory, *, trust_remote_code
         raise InputError(f"{checkpoint.path} is incomplete: {missing[0]} is missing.", UNFINISHED)
     weights = {name: File(str(path)) for name, path in parts.items()}
     if checkpoint.spec.tokenizer:
-        _, files = _find_tokenizer(checkpoint, {}, None, memory)
+        _, files = _find_tokenizer(checkpoint, {}, None, hub)
     elif checkpoint.kind == "irpa" and checkpoint.spec.engine != "server":
-        _, files = _find_tokenizer(checkpoint, _list(folder, memory, ""), None, memory)
+        _, files = _find_tokenizer(checkpoint, _list(folder, hub, ""), None, hub)
     else:
         return Layout(weights, {}, {}, False)
     ends = _matching(files, ("generation_config.json",))
@@ -137,12 +137,12 @@ def _tokenizer_files(files: Mapping[str, File], *, trust_remote_code: bool) -> d
 
 
 def _find_tokenizer(
-    checkpoint: Checkpoint, saved: dict[str, File], base: str | None, memory: Memory
+    checkpoint: Checkpoint, saved: dict[str, File], base: str | None, hub: Hub
 ) -> tuple[str, dict[str, File]]:
     """Returns the tokenizer's folder or hub id, and all files there. `saved` are the checkpoint's files."""
     where = checkpoint.path
     for source in _tokenizer_sources(checkpoint, base):
-        files = saved if source == checkpoint.path else _list(source, memory, "tokenizer_config.json")
+        files = saved if source == checkpoint.path else _list(source, hub, "tokenizer_config.json")
         if _matching(files, _VOCABULARIES):
             return source, files
         # Half of a tokenizer may have a chat template or added tokens, which another would lack.
@@ -178,9 +178,9 @@ def read_json(file: File) -> dict[str, Any]:
     return content
 
 
-def _list(source: str, memory: Memory, first: str) -> dict[str, File]:
+def _list(source: str, hub: Hub, first: str) -> dict[str, File]:
     if reference := hub_reference(source):
-        files = hub.list_repository(*reference, memory, first)
+        files = hub.files(*reference, first)
         return {name: file for name, file in files.items() if "/" not in name.removeprefix(f"{_TEMPLATES}/")}
     try:
         names = os.listdir(source)  # noqa: PTH208

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from evalsweep.orchestrator.checkpoints import distributed
 from evalsweep.orchestrator.checkpoints.headers import GgufTokenizer, Header
+from evalsweep.orchestrator.checkpoints.hub import Hub
 from evalsweep.orchestrator.checkpoints.layout import find_layout
 from evalsweep.orchestrator.plan import precision
 from evalsweep.orchestrator.plan.engine_choice import check_kind, window_of
@@ -34,6 +35,7 @@ class Inspector:
     def __init__(self, database: Database, preparer: Preparer, notice: Callable[[str], None]) -> None:
         self._database = database
         self._memory = Memory(database)
+        self._hub = Hub(self._memory, notice)
         self._preparer = preparer
         self._servers = Servers(database, notice)
         self._notice = notice
@@ -46,7 +48,7 @@ class Inspector:
         check_kind(checkpoint)
         is_served = checkpoint.spec.engine == "server"
         serving = self._servers.find(checkpoint, arguments.engine_args) if is_served else None
-        layout = find_layout(checkpoint, self._memory, trust_remote_code=arguments.trust_remote_code)
+        layout = find_layout(checkpoint, self._hub, trust_remote_code=arguments.trust_remote_code)
         # Weights on the hub are checked when they have been downloaded.
         local = [Path(file.path) for file in layout.weights.values() if not file.repo and checkpoint.kind == "folder"]
         sizes = tensor_sizes(local) if local else None

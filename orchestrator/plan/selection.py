@@ -54,10 +54,10 @@ class Entry:
     def is_hub_pattern(self) -> bool:
         return (reference := hub_reference(self.spec.path)) is not None and is_pattern(reference[1])
 
-    def find(self, kept: Sequence[Checkpoint]) -> Iterator[Candidate]:
+    def find(self, kept: Sequence[Checkpoint], notice: Callable[[str], None]) -> Iterator[Candidate]:
         """Yields the entry's checkpoints, with those in `kept`, which are gone but for a copy of ours."""
         try:
-            found = discover(self.spec)
+            found = discover(self.spec, notice)
         except NothingThere:
             if not kept:
                 raise
@@ -118,7 +118,7 @@ class Selection:
         errors: list[InputError] = []
         for entry in self.entries:
             try:
-                candidates += entry.find(kept(entry.spec))
+                candidates += entry.find(kept(entry.spec), self.notices.append)
                 entry.has_found = True
             except InputError as error:
                 if not (entry.has_found and isinstance(error, NothingThere)):

@@ -91,9 +91,11 @@ def _text(value: Any) -> Any:
 
 
 def _typed(value: Any) -> Any:
-    """Resolves scalars by YAML's rules, but dates and the range of steps 10:50 stay text."""
+    """Resolves scalars by YAML's rules, but 010 is ten, and dates and the range of steps 10:50 stay text."""
 
     def construct(node: yaml.ScalarNode) -> Any:
+        if node.tag.endswith("int") and re.fullmatch(r"[-+]?0\d+", node.value):
+            return int(node.value)
         stays = node.tag.endswith(("timestamp", "value", "merge")) or (node.tag.endswith("int") and ":" in node.value)
         return node.value if stays else yaml.SafeLoader("").construct_object(node)
 

@@ -128,6 +128,8 @@ class Intake:
         survivors = functools.partial(staging.survivors, self._database)
         candidates, self._scan_errors = self._selection.find(survivors, skip_clashes=True)
         self._tell_waiting(self._scan_errors)
+        while self._selection.notices:
+            self._deliver(Notice(self._selection.notices.pop(0)))
         new, vanished = self._arrivals.update(candidates)
         sightings.see(self._database, self._run_id, new)
         for checkpoint in vanished:

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face hub on loopback, with one open dataset, one gated, and a model with revisions."""
+"""Stands in for the Hugging Face hub on loopback, with one open dataset, one gated, and a model with revisions."""
 
 import contextlib
 import hashlib
@@ -20,7 +20,9 @@ class Handler(BaseHTTPRequestHandler):
             {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
             for name, content in FILES.items()
         ]
-        if "/tests/trained" in path:
+        if self.server.listing_status and path.startswith("/api/models"):
+            self.reply(self.server.listing_status, b"")
+        elif "/tests/trained" in path:
             self.serve_model(path.partition("/tests/trained/")[2].split("/"))
         elif "/tests/gated" in path:
             self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
@@ -70,11 +72,11 @@ class Handler(BaseHTTPRequestHandler):
 def serving(user, revisions=()):
     """Points the user at the stand-in, which is unreachable once this ends."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.revisions = revisions
+        server.revisions, server.listing_status = revisions, None
         threading.Thread(target=server.serve_forever, daemon=True).start()
         user.env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(user.folder / "hf")}
         user.env.pop("HF_HUB_CACHE", None)
         try:
-            yield
+            yield server
         finally:
             server.shutdown()

@@ -53,7 +53,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (("content-type", "text/event-stream" if is_stream else "application/json"), *headers):
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write((json.dumps(content) if text is None else text).encode())
+        self.wfile.write((json.dumps(content) if text is None else text).encode(errors="backslashreplace"))
 
     do_GET = do_POST
 

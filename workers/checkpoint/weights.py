@@ -1,6 +1,5 @@
 """Checks that weight files are whole, and that they fill the model, from their headers alone."""
 
-import json
 import math
 import re
 import zipfile
@@ -8,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from evalsweep.tasks.errors import InputError
 
 UNFINISHED = "If it is still being written, use --watch. Otherwise copy or save it again."
-_LARGEST_HEADER = 100_000_000
 
 
 def tensor_sizes(paths: Iterable[Path]) -> dict[str, int] | None:
@@ -27,7 +27,7 @@ def tensor_sizes(paths: Iterable[Path]) -> dict[str, int] | None:
                 _check_pickle(path)
         except OSError as error:
             raise InputError(
-                f"{path} cannot be read: {error.strerror}.", "Check the file and its permissions."
+                f"{path} cannot be read: {error.strerror or error}.", "Check the file and its permissions."
             ) from error
     return sizes if readable else None
 
@@ -48,20 +48,15 @@ def check_not_pointer(path: Path) -> None:
 
 def _read_header(path: Path) -> dict[str, tuple[str, int]]:
     """Returns each tensor's dtype and number of values."""
-    actual = path.stat().st_size
+    # The library reads while it holds the GIL, so on a mount that hangs it must not be the first to read.
     check_not_pointer(path)
-    with path.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        try:
-            header = json.loads(stream.read(length) if length <= _LARGEST_HEADER else b"")
-            header.pop("__metadata__", None)
-            expected = 8 + length + max(tensor["data_offsets"][1] for tensor in header.values())
-            tensors = {name: (tensor["dtype"], math.prod(tensor["shape"])) for name, tensor in header.items()}
-        except (ValueError, TypeError, LookupError, AttributeError):
-            raise InputError(f"{path} is corrupt: it has no safetensors header.", UNFINISHED) from None
-    if actual != expected:
-        raise InputError(f"{path} is incomplete or corrupt: it has {actual:,} bytes of {expected:,}.", UNFINISHED)
-    return tensors
+    try:
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {name: (part.get_dtype(), math.prod(part.get_shape())) for name, part in slices.items()}
+    except SafetensorError as error:
+        reason = str(error).removeprefix("Error while deserializing header: ")
+        raise InputError(f"{path} is incomplete or corrupt: {reason[:100]}.", UNFINISHED) from None
 
 
 def _check_pickle(path: Path) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 from evalsweep.orchestrator import Sweep
 from evalsweep.orchestrator.checkpoints.discovery import check_names, discover
+from evalsweep.orchestrator.checkpoints.hub import Hub
 from evalsweep.orchestrator.checkpoints.layout import find_layout
 from evalsweep.orchestrator.checkpoints.picking import Picker, by_halves
 from evalsweep.orchestrator.store.database import Database
@@ -208,7 +209,7 @@ def test_only_files_that_are_loaded_make_the_fingerprint(model, tmp_path):
 
         def files(trusted, **settings):
             (checkpoint,) = discover(CheckpointSpec(path=folder, **settings))
-            return find_layout(checkpoint, Memory(database), trust_remote_code=trusted).files
+            return find_layout(checkpoint, Hub(Memory(database), print), trust_remote_code=trusted).files
 
         assert files(False).keys() == plain
         assert files(True).keys() == plain | {"custom.py", "layers.py"}

@@ -22,8 +22,19 @@ def test_after_prepare_a_run_on_hub_revisions_and_a_hub_dataset_needs_no_network
     assert user.query("status") == []
     result = user.call("run", *user.data, *arguments)
     assert "preparing" not in result.stderr
+    assert "notice: the revisions of tests/trained could not be listed" in result.stderr
+    assert "Only the 2 that were fetched before are used." in result.stderr
     assert [row["step"] for row in user.query("scores", "-m", "tests/trained", "--metric", "acc")] == [10, 100]
     assert count_right_responses(user, *revisions) == 24
+
+
+def test_hub_that_fails_to_list_a_model_is_named_as_the_cause(user, model):
+    with hub.serving(user, [tiny.copy(model, user.folder / "hub" / "main")]) as server:
+        server.listing_status = 500
+        assert "the files of tests/trained@main could not be listed" in user.refused(
+            "-c", "tests/trained", "-t", "choose"
+        )
+        assert "HF_HUB_OFFLINE=1" in user.refused("-c", "tests/trained@m*", "-t", "choose")
 
 
 @pytest.mark.slow

@@ -79,7 +79,7 @@ def lose_a_weight_file(folder):
             rewrite("model.safetensors", lambda old: old[:-100]),
             "runs/step_5/model.safetensors is incomplete or corrupt",
         ),
-        (rewrite("model.safetensors", lambda _: b""), "has no safetensors header"),
+        (rewrite("model.safetensors", lambda _: b""), "is incomplete or corrupt: header too small"),
         (rewrite("model.safetensors", lambda _: b"version https://git-lfs"), "git lfs pull"),
         (rewrite("config.json", lambda old: old[:50]), "config.json is not valid JSON"),
         (lose_a_weight_file, "model-00002-of-00002.safetensors is missing"),

@@ -113,6 +113,22 @@ def test_staged_checkpoints_outlive_their_trainer_and_a_killed_driver(user, mode
     assert user.run(*arguments, "--last", 1)["seconds"]["hashing"] == 0
 
 
+@pytest.mark.slow
+def test_watch_leaves_out_a_checkpoint_whose_name_is_taken_and_goes_on(user, model):
+    tiny.training_run(model, user.folder / "a" / "run", [1])
+    driver = user.launch("-c", "*/run", "-t", "choose", *scripted(), "--watch")
+    wait_for(lambda: steps(user) == {1})
+    tiny.training_run(model, user.folder / "b" / "run", [2])
+    wait_for(lambda: "left out:" in driver.errors.read_text())
+    tiny.training_run(model, user.folder / "a" / "run", [3])
+    wait_for(lambda: 3 in steps(user))
+    driver.send_signal(signal.SIGUSR1)
+    finish(driver, status=128 + signal.SIGUSR1)
+    assert steps(user) == {1, 3}
+    (notice,) = [line for line in driver.errors.read_text().splitlines() if "left out:" in line]
+    assert "would both be the model 'run'" in notice
+
+
 def test_newest_comes_first_and_then_the_gaps_are_halved(user, model):
     tiny.training_run(model, user.folder / "run", range(0, 1100, 100))
     plan = user.run("-c", "run", "-t", "choose", "--every", 200, "--steps", "200:", "--dry-run")["plan"]

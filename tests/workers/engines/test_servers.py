@@ -231,6 +231,21 @@ def test_hosted_api_takes_chats_and_its_key_is_stored_nowhere(serve, user):
     assert not any(b"hunter" in file.read_bytes() for file in user.store.rglob("*") if file.is_file())
 
 
+def test_half_of_a_surrogate_pair_in_any_reply_becomes_a_replacement_character(serve, user):
+    server = serve(Api, models=("half \ud83d",))
+
+    def streamed(*pieces):
+        return 200, [{"choices": [{"text": piece}]} for piece in pieces] + [{"choices": [{"finish_reason": "stop"}]}]
+
+    arguments = ("-c", "served", "-t", "write", "--limit", 3, *at(server), "--engine-arg", "max_num_seqs=1")
+    server.faulty = "What is"
+    server.faults = [streamed("a\ud83d b"), streamed("\ud83d", "\ude00"), (400, {"error": {"message": "bad \udc00"}})]
+    (problem,) = user.run(*arguments, status=1)["problems"]
+    assert "bad \ufffd" in problem
+    assert user.run(*arguments)["requests"]["computed"] == 1
+    assert {"a\ufffd b", "\U0001f600"} < {row["responses"][0] for row in user.query("samples")}
+
+
 def test_model_that_only_samples_refuses_a_greedy_task_with_a_remedy_that_works(serve, user):
     arguments = (
         "-c",

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import httpx
 
 from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.requests import well_formed
 from evalsweep.workers.engines.servers.served import Address
 
 T = TypeVar("T")
@@ -110,7 +111,10 @@ class Client:
                 if reply.status_code != 200:
                     raise self._fault(reply.status_code, reply.read(), reply.headers.get("retry-after"))
                 is_stream = reply.headers.get("content-type", "").startswith("text/event-stream")
-                yield from map(self._parse, _data(reply) if is_stream else [reply.read()])
+                if is_stream:  # A surrogate pair may be split between two events, so the worker mends the whole answer.
+                    yield from map(self._parse, _data(reply))
+                else:
+                    yield json.loads(well_formed(json.dumps(self._parse(reply.read()), ensure_ascii=False)))
         except (httpx.ReadTimeout, httpx.WriteTimeout):
             raise _Transient(f"no reply within the timeout of {self.address.timeout:g} s", 408) from None
         except httpx.RequestError as error:
@@ -180,7 +184,7 @@ class Client:
 
     def _redacted(self, text: str) -> str:
         """Returns the text on one line and without the API key, which some servers quote."""
-        return " ".join((text.replace(self._key, "(secret)") if self._key else text).split())
+        return well_formed(" ".join((text.replace(self._key, "(secret)") if self._key else text).split()))
 
 
 def is_here(address: Address) -> bool:
