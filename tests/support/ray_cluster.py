@@ -1,4 +1,4 @@
-"""A real Ray cluster of several nodes on loopback, with declared GPUs and a head that has none."""
+"""Runs a real Ray cluster of several nodes on loopback, with declared GPUs and a head that has none."""
 
 import contextlib
 import json
@@ -13,7 +13,8 @@ from pathlib import Path
 import psutil
 
 from evalsweep.workers.pool.embedded import head_environment
-from support.user import SUPPORT
+
+PLUGINS = Path(__file__).parent / "plugins"
 
 
 class Cluster:
@@ -28,7 +29,7 @@ class Cluster:
         return psutil.Process(int(self.process.stdout.readline()))
 
     def pending_gpus(self):
-        """The GPUs of each request that an autoscaler would see waiting."""
+        """Returns the GPUs of each request that an autoscaler would see waiting."""
         print("demand", file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
@@ -37,7 +38,7 @@ class Cluster:
 def running(node_env=()):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
         env = os.environ | dict(node_env) | head_environment(Path(scratch))
-        env |= {"PYTHONPATH": str(SUPPORT / "plugins"), "CUDA_VISIBLE_DEVICES": "0,1,2,3", "RAY_TMPDIR": scratch}
+        env |= {"PYTHONPATH": str(PLUGINS), "CUDA_VISIBLE_DEVICES": "0,1,2,3", "RAY_TMPDIR": scratch}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, __file__], env=env, start_new_session=True, **pipes) as process:
             try:

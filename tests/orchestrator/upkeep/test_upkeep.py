@@ -18,6 +18,7 @@ def copied(returning, model):
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_doctor_checks_the_machine_and_finds_a_damaged_file(returning, engine):
     file = next(returning.store.glob("results/*/*.parquet"))
     file.write_bytes(file.read_bytes()[:100])

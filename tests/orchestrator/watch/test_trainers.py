@@ -71,7 +71,7 @@ def test_loaded_checkpoint_is_finished_and_one_deleted_before_its_turn_is_a_gap(
     gate.touch()
     driver = user.launch("-c", "run", "-t", "choose", *scripted(gate=gate, trace=trace), "--watch", "--idle-exit", 1)
     wait_for(lambda: len(read_trace(trace)) == 10)
-    loaded = user.query("status")[0]["workers"][0]["checkpoint"]
+    loaded = wait_for(lambda: user.query("status")[0]["workers"])[0]["checkpoint"]
     shutil.rmtree(old)
     shutil.rmtree(new)
     gate.unlink()

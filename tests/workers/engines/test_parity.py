@@ -112,11 +112,13 @@ def features(tmp_path_factory, engine, model, mirror):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", BENCHMARKS)
 def test_real_benchmark_scores_as_in_lm_eval(benchmarks, case):
     benchmarks.check(case)
 
 
+@pytest.mark.slow
 def test_wikitext_was_compared_over_several_windows(benchmarks):
     (sample,) = [sample for sample in benchmarks.samples if sample["task"] == "wikitext"]
     assert sample["requests"][0]["tokens"] > 1280
@@ -146,7 +148,6 @@ def test_cut_prompts_and_capped_answers_are_counted(features):
     assert counts["write", 30] == (0, ends.count("length"))
 
 
-@pytest.mark.slow
 def test_two_workers_agree_with_one(features):
     again = features.user.run(features.sweep, "--workers", 2, "--store", "second", "--engine-arg", "max_num_seqs=1")
     assert again["engines"]["starts"] == 2

@@ -232,7 +232,7 @@ def test_hosted_api_takes_chats_and_its_key_is_stored_nowhere(serve, user):
 
 
 def test_half_of_a_surrogate_pair_in_any_reply_becomes_a_replacement_character(serve, user):
-    server = serve(Api, models=("half \ud83d",))
+    server = serve(Api, tokenizes=False, models=("half \ud83d",))
 
     def streamed(*pieces):
         return 200, [{"choices": [{"text": piece}]} for piece in pieces] + [{"choices": [{"finish_reason": "stop"}]}]
