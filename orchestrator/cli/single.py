@@ -51,7 +51,9 @@ def named_checkpoints(
     settings = {"model": model, "tokenizer": tokenizer, "base": base, "engine": engine or "auto"}
     rest = {"engine_args": parse_pairs("--engine-arg", engine_arg or ()), "trust_remote_code": trust_remote_code}
     entries = [Entry(checkpoint_entry(path=path, **settings, **rest)) for path in checkpoint]
-    listings = (sorted(entry.find([]), key=lambda candidate: candidate.checkpoint.place()) for entry in entries)
+    notices: list[str] = []
+    listings = [sorted(entry.find([], notices.append), key=lambda found: found.checkpoint.place()) for entry in entries]
+    output.print_notices(notices)
     candidates = distinct([candidate for listing in listings for candidate in listing])
     if candidates[1:] and entries[0].spec.engine == "server":
         raise InputError("a server has one checkpoint at a time, and -c names several.", "Name the one that it serves.")

@@ -6,7 +6,7 @@ import sqlite3
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from evalsweep.orchestrator.store import REVISION
 from evalsweep.orchestrator.store.mounts import Presence, mount_of
@@ -69,12 +69,6 @@ class Database:
     @staticmethod
     def exists(folder: Path) -> bool:
         return (folder / "results.db").exists()
-
-    @classmethod
-    def existing(cls, folder: Path) -> Self:
-        if not cls.exists(folder):
-            raise InputError(f"there is no store at {folder}.", "Name it with --store.")
-        return cls(folder)
 
     def read(self) -> contextlib.AbstractContextManager["Connection"]:
         return self._transaction("BEGIN")
