@@ -1,5 +1,6 @@
 """Speaks for the driver to the pool process, which is started only when something needs it."""
 
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -39,11 +40,13 @@ class Cluster:
         self._demand = 0
         self._warming: str | None = None
         self._survey: Future[messages.Surveyed] = Future()
+        self._notice_of_survey: Callable[[str], None] | None = None
         self._closed = threading.Event()
 
-    def survey(self) -> messages.Surveyed:
-        """Asks the cluster's own nodes."""
+    def survey(self, notice: Callable[[str], None] = lambda _: None) -> messages.Surveyed:
+        """Asks the cluster's own nodes. If it has none yet, `notice` is told why this waits."""
         if not self._survey.done():
+            self._notice_of_survey = functools.cache(notice)
             self._connect().send(messages.Survey())
         return self._survey.result()
 
@@ -96,6 +99,10 @@ class Cluster:
         if isinstance(event, messages.Arranged) and self._warming:
             for worker in range(1, event.workers):
                 self.send(messages.Warm(worker, self._warming))
+        # The driver's loop, which shows the other notices, may not have begun.
+        if isinstance(event, messages.Notice) and self._notice_of_survey and not self._survey.done():
+            self._notice_of_survey(event.text)
+            return
         if isinstance(event, messages.Surveyed):
             self._survey.set_result(event)
             return

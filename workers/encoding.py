@@ -1,7 +1,6 @@
 """Turns requests into tokens exactly as lm-eval's vLLM backend does, and fits them to the window."""
 
 import dataclasses
-import datetime
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,8 +9,8 @@ from typing import Any, NamedTuple
 from evalsweep.tasks.errors import Unsuited
 from evalsweep.tasks.requests import Request
 from evalsweep.workers import prefixes
+from evalsweep.workers.template_date import fixed_date_settings
 
-TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
 _CHAT_MARK = '{"chat for a server": '
 
 
@@ -90,7 +89,7 @@ class Encoder:
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt,
-                strftime_now=TEMPLATE_DATE.strftime,
+                **fixed_date_settings(self.tokenizer.get_chat_template()),
                 **_thinking_switch(think),
             )
         except jinja2.TemplateError as error:

@@ -47,8 +47,11 @@ def _settle(
     for name, by_source in claimants.items():
         if len(by_source) == 1:
             granted.update((name, source) for source in by_source)
+        # In a fixed order, so that a clash has the same words for as long as it lasts, and is told once.
+        sources = sorted(by_source)
         try:
-            check_names(list(by_source.values()))
+            check_names([by_source[source] for source in sources])
         except InputError as error:
-            clashes.append(NameClash(error.cause, error.remedy))
+            holder = next((source for source in sources if (name, source) in granted), "Neither")
+            clashes.append(NameClash(f"{error.cause} {holder} keeps the name.", error.remedy))
     return [checkpoint for checkpoint in checkpoints if claim(checkpoint) in granted], clashes

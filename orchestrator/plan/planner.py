@@ -94,7 +94,7 @@ class Planner:
             on_gpus = bool(float32 and devices.gpu_names())
         else:
             on_gpus = not all(map(self.is_complete, float32)) and any(
-                node.gpus for node in self._cluster.survey().nodes
+                node.gpus for node in self._cluster.survey(self._notice).nodes
             )
         for job in float32 if on_gpus else ():
             if not self.is_complete(job):
@@ -120,7 +120,7 @@ class Planner:
 
         @functools.cache
         def ask() -> bool:
-            self._memory.remember(key, answer := self._cluster.survey().can_run_vllm)
+            self._memory.remember(key, answer := self._cluster.survey(self._notice).can_run_vllm)
             return answer
 
         return _with_engines(jobs, ask, problems)

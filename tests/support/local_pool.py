@@ -19,6 +19,7 @@ from evalsweep.workers.actor import Worker
 from evalsweep.workers.messages import Arrange, Arranged, Connect, PoolFailed
 from evalsweep.workers.placement import Node, place
 from evalsweep.workers.pool.slot import Slot
+from evalsweep.workers.pool.watchdog import Watchdog
 from evalsweep.workers.process import child
 
 
@@ -27,6 +28,7 @@ class LocalSlot(Slot):
 
     def stop(self):
         actor, self._actor, self._engine = self._actor, None, None
+        self._watchdog = Watchdog(self._deadlines)
         if actor:
             process, _ = actor
             process.kill()
@@ -37,8 +39,12 @@ class LocalSlot(Slot):
             return []
         self._actor, self._node = self._actor or self._start(self._number), "local"
         _, connection = self._actor
+        for command in commands:
+            self._watchdog.sent(command)
         connection.send(commands)
-        return connection.recv()
+        for event in (events := connection.recv()):
+            self._watchdog.received(event)
+        return events
 
     def _diagnose(self, error):
         os._exit(1)

@@ -1,5 +1,6 @@
 """Requests are encoded and fitted to the window, and answers decoded, as on lm-eval's vLLM backend."""
 
+import datetime
 import functools
 import itertools
 import random
@@ -135,6 +136,18 @@ def test_budget_shrinks_before_a_prompt_is_cut(encoder):
 def test_continuation_that_cannot_be_scored_is_refused(encoder, continuation, cause):
     with pytest.raises(InputError, match=cause):
         fitted(encoder, Request("loglikelihood", "Hello", continuation), 16, truncate=True)
+
+
+@pytest.mark.parametrize("form", ["%d %b %Y", "%Y-%m-%d", "%B %-d, %Y", "%A, %H:%M", "100%% on %%d %d", "no date", ""])
+def test_templates_date_is_what_python_prints_for_the_first_of_january_2025(form):
+    tokenizer = tiny.build_tokenizer()
+    template = (
+        "  {% if strftime_now is defined %}\n{% macro today() %}{{ strftime_now(FORM) }}{% endmacro %}\n"
+        "{{ '<' + today() + '>' }} {{ strftime_now(FORM)[:2] }}{% endif %}"
+    ).replace("FORM", repr(form))
+    date = datetime.datetime(2025, 1, 1).strftime(form)
+    for tokenizer.chat_template in (template, {"default": template, "tool_use": "tools"}):
+        assert Encoder(tokenizer).chat([{"role": "user", "content": "x"}]) == f"<{date}> {date[:2]}"
 
 
 def test_templates_see_a_fixed_date_and_may_refuse():

@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from evalsweep.tasks.errors import InputError
@@ -34,6 +34,7 @@ STOP_SECONDS = 3
 _PLACE_SECONDS = 20
 _PROBE_SECONDS = 20
 _TICK_SECONDS = 0.5
+_REPLY_SECONDS = 0.2
 _MOST_DEATHS = 3
 
 
@@ -117,8 +118,9 @@ class Slot:
             ray.kill(actor)
 
     def _serve(self) -> None:
+        events: list[Event] = []
         while True:
-            commands = [self.commands.get()] if self._actor is None and not self._unplaced else []
+            commands = self._await_command(has_reported=bool(events))
             try:
                 events = self._exchange(self._accept([*commands, *self._waiting()]))
             except Exception as error:
@@ -134,6 +136,15 @@ class Slot:
                     self._lose(event)
                 else:
                     self._report(event)
+
+    def _await_command(self, *, has_reported: bool) -> list[Command]:
+        if self._actor is None and not self._unplaced:
+            return [self.commands.get()]
+        # The driver is about to give an idle engine its next work, which would otherwise wait out a poll of the actor.
+        if has_reported and self._watchdog.is_idle:
+            with contextlib.suppress(Empty):
+                return [self.commands.get(timeout=_REPLY_SECONDS)]
+        return []
 
     def _waiting(self) -> list[Command]:
         return [self.commands.get() for _ in range(self.commands.qsize())]

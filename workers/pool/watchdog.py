@@ -14,6 +14,10 @@ class Watchdog:
         self._quiet = 0.0
         self.loading = False
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.loading or self._unfinished)
+
     def sent(self, command: Command) -> None:
         if isinstance(command, Load):
             self._serial, self._unfinished, self._quiet, self.loading = command.serial, 0, 0, True

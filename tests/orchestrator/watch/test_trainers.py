@@ -126,7 +126,7 @@ def test_watch_leaves_out_a_checkpoint_whose_name_is_taken_and_goes_on(user, mod
     finish(driver, status=128 + signal.SIGUSR1)
     assert steps(user) == {1, 3}
     (notice,) = [line for line in driver.errors.read_text().splitlines() if "left out:" in line]
-    assert "would both be the model 'run'" in notice
+    assert "would both be the model 'run'" in notice and notice.endswith("/a/run keeps the name.")
 
 
 def test_newest_comes_first_and_then_the_gaps_are_halved(user, model):

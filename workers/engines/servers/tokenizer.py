@@ -30,10 +30,13 @@ class ServerTokenizer:
     def decode(self, token: int) -> str | None:
         return self.bos_token if token == self.bos_token_id else self.eos_token
 
+    def get_chat_template(self) -> str:
+        return self.chat_template or ""
+
     def apply_chat_template(self, messages: list[dict[str, str]], tokenize: bool, **settings: Any) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        template = self.chat_template or ""
+        template = settings.pop("chat_template", self.get_chat_template())
         if self.eos_token is None and "eos_token" in template:
             raise Unsuited("its chat template needs an end token that the server does not name.", "Use --tokenizer.")
         # A server that does not name its BOS adds it itself.
