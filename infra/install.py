@@ -51,7 +51,8 @@ def install(folder: Path, *, vllm_cpu: bool, sharktank: bool, git_url: str | Non
         venv.create(folder, with_pip=True, symlinks=True)
     subprocess.run([python, "-m", "pip", "install", "-q", pinned("uv")], check=True)
     # Without compiled bytecode, every worker would compile torch again wherever writing it is turned off.
-    command = [str(python), "-m", "uv", "pip", "install", "-q", "--compile-bytecode", "--python", str(python)]
+    os.environ.setdefault("UV_COMPILE_BYTECODE", "1")
+    command = [str(python), "-m", "uv", "pip", "install", "-q", "--python", str(python)]
     command += pip_sources(python)
     with tempfile.TemporaryDirectory() as scratch:
 

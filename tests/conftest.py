@@ -11,8 +11,8 @@ from support.user import SHARED_DATA, User, user_with
 
 os.environ |= NO_TELEMETRY | {"CUDA_VISIBLE_DEVICES": ""}
 os.environ.pop("EVALSWEEP_STORE", None)
-# Tests run side by side, where threads that spin while they wait would take the others' cores.
-os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# Tests run side by side, where more threads would only wait for each other.
+os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 def pytest_addoption(parser):
@@ -95,13 +95,13 @@ def user(prepared_store, tmp_path, mirror):
 
 @pytest.fixture(scope="session")
 def finished(prepared_store, tmp_path_factory, model, mirror):
-    """Sweeps two checkpoints on Ray and the hf engine. Gives the arguments, outcome and user, for reading only."""
+    """Sweeps two checkpoints on the hf engine. Gives the arguments, outcome and user, for reading only."""
     with user_with(prepared_store, tmp_path_factory.mktemp("finished"), mirror) as user:
         run = user.folder / "runs" / "math"
         tiny.copy(model, run / "checkpoint-20")
         tiny.build_model(run / "checkpoint-100", seed=1)
         arguments = ["-c", run, "-t", "choose,write,exam", "--engine", "hf"]
-        user.marks = {"cold"}
+        user.marks = frozenset()  # Not those of whichever test asks first.
         outcome = user.run(*arguments)
         del user.marks
         yield arguments, outcome, user

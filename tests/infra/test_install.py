@@ -25,16 +25,22 @@ def repository(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """Both ways of installing share it, so that the dependencies are installed and compiled once."""
+    uv("venv", "--python", sys.executable, folder := tmp_path_factory.mktemp("installed") / "environment")
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_installed_package_runs_a_sweep_beside_the_users_own_modules(kind, repository, tmp_path, model, mirror):
+def test_installed_package_sweeps_beside_the_users_own_modules(kind, repository, environment, tmp_path, model, mirror):
     source = f"git+{repository.as_uri()}"
     if kind == "wheel":
         uv("build", "--out-dir", tmp_path / "dist", repository)
         (source,) = (tmp_path / "dist").glob("*.whl")
-    environment = tmp_path / "environment"
     links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
-    uv("venv", "--python", sys.executable, environment)
+    uv("pip", "uninstall", "--python", environment, "evalsweep")
     uv("pip", "install", "--python", environment, "-c", ROOT / "infra" / "constraints.txt", *links, source)
 
     user = User(tmp_path, mirror)

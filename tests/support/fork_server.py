@@ -57,7 +57,7 @@ def start():
     folder = tempfile.TemporaryDirectory(prefix="forks-", dir="/tmp")
     atexit.register(folder.cleanup)
     address = f"{folder.name}/socket"
-    env = os.environ | {"PYTHONPATH": f"{SUPPORT / 'plugins'}{os.pathsep}{SUPPORT.parent}", "OMP_NUM_THREADS": "1"}
+    env = os.environ | {"PYTHONPATH": f"{SUPPORT / 'plugins'}{os.pathsep}{SUPPORT.parent}"}
     env |= {"HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1", "DISABLE_MULTIPROC": "1"}
     line = [sys.executable, "-P", "-m", __name__, address]
     server = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env, start_new_session=True)

@@ -34,7 +34,7 @@ SHARED_DATA = ROOT.parent / "shared" / "data"
 
 
 # No library reads these on being imported.
-_READ_LATE = ("COLUMNS", "OPENAI_API_KEY", "PATH", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN")
+_READ_LATE = ("COLUMNS", "CUDA_VISIBLE_DEVICES", "OPENAI_API_KEY", "PATH", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN")
 
 
 class User:
@@ -119,7 +119,7 @@ def pretend_gpu(user, folder):
     (folder / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA H100\n")
     (folder / "nvidia-smi").chmod(0o755)
     user.env["PATH"] = f"{folder}{os.pathsep}{user.env['PATH']}"
-    del user.env["CUDA_VISIBLE_DEVICES"]
+    user.env["CUDA_VISIBLE_DEVICES"] = "0"
 
 
 def scripted(**arguments):
@@ -160,10 +160,13 @@ def is_running(pid):
 
 def wait_for(condition, seconds=180):
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.1)
-    return found
+    while True:
+        started = time.monotonic()
+        if found := condition():
+            return found
+        assert started < deadline, "timed out"
+        # A costly condition is asked less often, or it would take the cores from what it is waiting for.
+        time.sleep(min(max(0.1, 2 * (time.monotonic() - started)), 1))
 
 
 def values(rows, *names):

@@ -61,6 +61,7 @@ def test_gpu_that_torch_cannot_use_and_float32_on_a_gpu_are_both_told(user, mode
 
     chosen = user.call(*arguments, "--force", "--engine-arg", "device=cpu")
     assert json.loads(chosen.stdout)["fallbacks"] == [] and "float32" not in chosen.stderr
+    user.marks = {"ray"}
     doctor = json.loads(user.call("doctor", "--format", "json", status=1).stdout)
     assert [row["check"] for row in doctor if row["state"] == "failed"] == ["GPUs"]
 

@@ -1,4 +1,4 @@
-"""Kills and signals the real driver process."""
+"""Kills and signals the installed command, on real Ray. The runs that check what is left need neither."""
 
 import json
 import os
@@ -35,6 +35,7 @@ def test_killed_run_repeats_only_its_last_second(user, model):
     before = read_trace(trace)
     assert user.query("status")[0]["state"] == "killed"
 
+    user.marks = frozenset()
     resumed = user.run(*arguments, "--workers", 2)
     again = {line["key"] for line in read_trace(trace)[len(before) :]}
     assert resumed["requests"]["computed"] == len(again) < 250 - 80
@@ -55,6 +56,7 @@ def test_killed_run_on_a_real_engine_resumes_to_the_undisturbed_scores(user, mod
     driver.communicate()
     wait_for(lambda: not alive(processes) and not user.processes(), 15)
 
+    user.marks = frozenset()
     resumed = user.run(*arguments, "--workers", 2)
     assert done <= resumed["requests"]["reused"] < 250
     responses = {(row["task"], row["doc_id"]): row["responses"] for row in user.query("samples")}
@@ -77,6 +79,7 @@ def test_signal_saves_and_exits_within_seconds(user, model, number, flags):
     assert driver.returncode == 128 + number
     assert "Run the same command to resume" in stderr and "Traceback" not in stderr
     wait_for(lambda: not alive(processes), 2)
+    user.marks = frozenset()
     assert user.query("status")[0]["state"] == "interrupted"
     assert user.query("scores") == []
     computed = json.loads(stdout)["requests"]["computed"]

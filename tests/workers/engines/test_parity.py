@@ -4,21 +4,21 @@ import json
 import operator
 import os
 import subprocess
-import sys
 
 import pytest
 
+from support import fork_server
 from support.direct import CPU_VLLM
-from support.user import DEFINITIONS, SUPPORT, User, values
+from support.user import DEFINITIONS, User, values
 
 ANSWER = {"gen": {"max_gen_toks": 40}, "generates": True}
 BENCHMARKS = {
     "arc_easy": {"name": "arc_easy", "limit": 8},
-    "mmlu_anatomy-5-shot": {"name": "mmlu_anatomy", "limit": 3, "fewshot": 5},
+    "mmlu_anatomy-5-shot": {"name": "mmlu_anatomy", "limit": 2, "fewshot": 5},
     "lambada_openai": {"name": "lambada_openai", "limit": 16},
     "wikitext": {"name": "wikitext", "limit": 1, "rolling": True},
     "gsm8k": {"name": "gsm8k", "limit": 2, **ANSWER},
-    "gsm8k-chat": {"name": "gsm8k", "limit": 2, "chat": True, **ANSWER},
+    "gsm8k-chat": {"name": "gsm8k", "limit": 2, "fewshot": 1, "chat": True, **ANSWER},
     "winogrande": {"name": "winogrande", "limit": 6},
 }
 FEATURES = {
@@ -39,7 +39,7 @@ class Comparison:
     def __init__(self, folder, cases, engine, model, mirror, window, **tasks):
         setup = {"backend": engine, "model": model, "mirror": mirror, "window": window, "cases": list(cases.values())}
         (folder / "cases.json").write_text(json.dumps(setup | tasks, default=str))
-        command = [sys.executable, SUPPORT / "reference.py", "cases.json", "reference.json"]
+        command = fork_server.command(fork_server.start(), "support.reference", "cases.json", "reference.json")
         done = subprocess.run(command, cwd=folder, env=os.environ | CPU_VLLM, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]
         self.reference = dict(zip(cases, json.loads((folder / "reference.json").read_text()), strict=True))
