@@ -1,6 +1,7 @@
 """Reads text as people's programs save it, within limits that no real file comes near."""
 
 import json
+import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -43,9 +44,10 @@ def _decode(path: Path, content: bytes, notice: Callable[[str], None] | None) ->
     # It takes the first encoding that fits. A statistical detector would misread a few valid UTF-8 files.
     from bs4.dammit import UnicodeDammit
 
+    logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # Its warning would come before our error, and say less.
     found = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])
     text, encoding = found.unicode_markup or "", found.original_encoding or "utf-8"
-    if encoding.startswith("utf") and not found.contains_replacement_characters:
+    if not text or (encoding.startswith("utf") and not found.contains_replacement_characters):
         return text
     if encoding != "cp1252" or not notice or _GARBLED.search(content):
         line = content.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1

@@ -152,7 +152,7 @@ class Driver:
             case messages.Started():
                 self._workers.started(event)
             case messages.Unplaced(worker):
-                self._scheduler.left(worker)
+                self._scheduler.departed(worker)
                 self._workers.forget(worker)
                 self._notice_once(f"worker {worker} is waiting for Ray to have room for it (see `ray status`).")
             # A job whose worker lost its node may be hashed twice, and the second report may come at any time.

@@ -28,6 +28,7 @@ class Damage:
     fatal: InputError | None = None
     """If it is set, the job is given up with this error."""
     of_input: bool = False
+    """It is set if what the user gave is to blame, and not the machine."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,7 @@ class Losses:
             lines = self.workers.last_log_lines(worker, self.log)
             tail = "\n  ".join(["Its log ends:", *lines]) if lines else "It logged nothing."
             self.notice(f"worker {worker} hung on {state.label} ({_reason(event)}), and was killed. {tail}")
+        # A bystander is a load that was on its way to a worker when the engine before it failed.
         if event.cause in ("node", "bystander"):
             self.scheduler.requeue(worker)
             if event.cause == "node":
@@ -96,7 +98,9 @@ class Losses:
 
     def _is_hopeless(self, state: JobState, worker: int, node: str | None) -> bool:
         """Tells whether a job that one node has refused is to be given up, rather than tried on another."""
-        return state.job.is_gone() or self.recovery.could_not_take(state.faults, worker, node, 1) == Verdict.give_up
+        if state.job.is_gone():
+            return True
+        return self.recovery.could_not_take(state.faults, worker, node, attempts=1) == Verdict.give_up
 
     def _not_loaded(self, state: JobState, event: Lost) -> Damage:
         # One worker without memory may only have lost its GPU to another program.

@@ -120,7 +120,7 @@ class Scheduler:
         if hashed:
             self._hashed.add(job)
 
-    def left(self, number: int) -> None:
+    def departed(self, number: int) -> None:
         """The worker has no node. Its requests, and the job that was reserved for it, go to others."""
         self.requeue(number)
         worker = self._workers[number]

@@ -1,4 +1,4 @@
-"""Remembers what is slow to work out again: file digests, probes and prepared tasks."""
+"""Remembers what is slow to work out again: file digests, what tokenizers are like, and prepared tasks."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -29,6 +29,6 @@ def test_every_link_and_path_of_the_source_exists(page):
 def test_contributors_toy_engine_answers_each_kind_of_request():
     source = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "contributing.md").read_text(), re.DOTALL)[1]
     exec(source, module := {})
-    requests = [Request("loglikelihood", "a", " bc"), Request("generate_until", "a", sampling=Sampling(4))]
+    requests = [Request("loglikelihood", "a", " bc"), Request("generate_until", "Say 42", sampling=Sampling(4))]
     choice, answer = ask(module["Toy"](None, None, sink := Collector()), sink, requests)
     assert (choice.logprob, answer.text) == (-3, "42")

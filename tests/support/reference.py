@@ -46,6 +46,10 @@ def main():
     if job["backend"] == "hf":
         # lm-eval's backends differ here too: on vLLM it keeps special tokens in the text.
         model.tok_decode = lambda tokens, **_: model.tokenizer.decode(tokens, skip_special_tokens=False)
+    else:
+        # vLLM divides by its progress bar's time, which is 0 where bars are turned off.
+        generate = model.model.generate
+        model.model.generate = lambda *arguments, **settings: generate(*arguments, **settings | {"use_tqdm": False})
     included = job.get("include_path")
     folders = included or [Path(lm_eval.__file__).parent / "tasks" / folder for folder in job["folders"]]
     manager = TaskManager(include_path=folders, include_defaults=False)

@@ -98,6 +98,8 @@ def test_choices_and_their_answer_are_found(read, name, content, settings):
         ("q.csv", "question,A,B,B,answer\nSky?,a,b,c,B", "two columns named 'B'"),
         ("q.csv", "question,x1,x2,answer\nSky?,red,blue,B", "letters for answers"),
         ("q.csv", "question,answer\n", "has no questions"),
+        ("q.csv", "", "has no questions"),
+        ("q.jsonl", "\ufeff", "has no questions"),
         ("q.csv", "q,a\nx,\u041c\u043e\u0441\u043a\u0432\u0430".encode("cp1251"), "line 2, is not UTF-8"),
         ("q.jsonl", '{"q": "a", "a": "b"}\n{"q": "a", ', "line 2, is not valid JSON"),
         ("q.json", '{"q": "a", "a": "b", "a": "c"}', "the key 'a' twice"),
@@ -105,7 +107,7 @@ def test_choices_and_their_answer_are_found(read, name, content, settings):
         ("q.json", "[" * 40 + "]" * 40, "nested over 32 deep"),
         ("q.parquet", "not parquet", "cannot be read as parquet"),
     ],
-    ids=range(19),
+    ids=range(21),
 )
 def test_what_is_ambiguous_or_broken_is_refused_with_its_cause(read, name, content, expected):
     with pytest.raises(InputError, match=expected):

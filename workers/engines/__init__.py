@@ -12,7 +12,7 @@ compute on token ids through `tokens.py`, and `server.py` and `llamacpp.py`, whi
 import functools
 from importlib.metadata import entry_points
 
-from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.errors import InputError, summarise
 from evalsweep.workers.engines.base import Engine
 
 
@@ -23,5 +23,13 @@ def engine_class(name: str) -> type[Engine]:
         raise InputError(
             f"unknown engine '{name}'.", f"Use --engine with one of: auto, {', '.join(sorted(registered.names))}."
         )
-    engine: type[Engine] = registered[name].load()
+    entry = registered[name]
+    remedy = "Mend that module or its line under `evalsweep.engines`, and install its package again."
+    try:
+        engine = entry.load()
+    except Exception as error:
+        cause = f"the engine '{name}' ({entry.value}) cannot be imported: {summarise(error)}."
+        raise InputError(cause, remedy) from error
+    if not (isinstance(engine, type) and issubclass(engine, Engine)):
+        raise InputError(f"the engine '{name}' ({entry.value}) is not a subclass of Engine.", remedy)
     return engine

@@ -46,7 +46,7 @@ from evalsweep.workers.engines.servers.served import Served
 ADAPTER = "adapter"
 
 Kind = Literal["folder", "gguf", "irpa", "label"]
-"""Says what a checkpoint is. A label stands for weights that only a server has."""
+"""Says what a checkpoint is. GGUF is llama.cpp's file and IRPA sharktank's. A label names a server's weights."""
 
 Shortcut = Literal["prefix_sharing", "weight_swap", "chunked_prefill", "gpu"]
 """Names what a run can fall back from, as `fallbacks` in `run --json` does."""
@@ -74,11 +74,13 @@ class Settings:
     shrink: int = 0
     """The engine halves its batch this many times, because it ran out of memory before."""
     headroom: int = 0
-    """The engine leaves this many steps more of a GPU's memory free, or below 0 less, because it ran out before."""
+    """The engine lowers its share of a GPU by 5% this many times, because it ran out before. Below 0 it raises it."""
     worker: int = 0
+    """With several servers, the worker's number picks one."""
     has_tokenizer: bool = True
     """If the checkpoint's folder has none, the server's is used."""
     served: Served | None = None
+    """For an engine over HTTP, this is what the driver found out about the server."""
     timing: bool = False
     """To measure speed, answers go on to the end of their budgets, and prompts may be cached."""
 

@@ -88,6 +88,7 @@ class Slot:
         self._node: str | None = None
         self._engine: str | None = None
         self._serial = 0
+        """The driver numbers each load, so that late events of an earlier engine can be told apart."""
         self._swapping = False
         self._deaths = 0
         """It counts the deaths in a row that had no engine to blame."""

@@ -50,6 +50,8 @@ def refused(returning):
         (["-t", "write", "--gen", "temprature=1"], "temprature is not supported"),
         (["-t", "write", "--gen", "temperature=1,top_p=0.9"], "Repeat the flag"),
         (["-t", "choose", "--engine", "vlm"], "unknown engine 'vlm'"),
+        (["-t", "choose", "--engine", "misspelt"], "(scripted_engine:Scirpted) cannot be imported: AttributeError"),
+        (["-t", "choose", "--engine", "mistaken"], "(pathlib:Path) is not a subclass of Engine"),
         (["-t", "choose", "--engine-arg", "dtype=int3"], "Use auto, float32"),
         (["-t", "choose", "--engine-arg", "max_model_len=9000"], "the model has 2,048 positions"),
         (["-t", "choose", "--engine", "hf", "--engine-arg", "swap=1"], "the hf engine has no argument swap"),

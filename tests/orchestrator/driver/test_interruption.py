@@ -48,7 +48,7 @@ def test_killed_run_repeats_only_its_last_second(user, model):
 def test_killed_run_on_a_real_engine_resumes_to_the_undisturbed_scores(user, model, engine):
     # Sampled, so that an answer would show it if it depended on the worker or on its neighbours.
     arguments = ["-c", model, "-t", "write,choose", "--engine", engine, "--gen", "temperature=0.8", "--gen", "top_k=20"]
-    arguments += ["--gen", "max_gen_toks=100", "--gen", "until=never"]
+    arguments += ["--gen", "max_gen_toks=40", "--gen", "until=never"]
     driver = user.start("run", *user.data, *arguments, "--engine-arg", "max_num_seqs=1")
     done = wait_for(lambda: saved(user))
     processes = user.processes()

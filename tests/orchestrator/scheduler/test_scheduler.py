@@ -98,7 +98,7 @@ class World:
         self.held.pop(worker, None)
         self.hashing = {job: other for job, other in self.hashing.items() if other != worker}
         self.absent.add(worker)
-        self.scheduler.left(worker)
+        self.scheduler.departed(worker)
 
     def crash(self, worker):
         job = self.scheduler.job_of(worker)
