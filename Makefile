@@ -40,7 +40,7 @@ test-slurm: setup
 	.venv/bin/pytest -m slurm
 
 soak: setup
-	.venv/bin/pytest -m soak -s
+	.venv/bin/pytest -n 2 -m soak -rP
 
 lint: setup
 	.venv/bin/ruff check .

@@ -18,7 +18,7 @@ from evalsweep.orchestrator.driver.loop import Driver, RunContext
 from evalsweep.orchestrator.driver.progress import Progress
 from evalsweep.orchestrator.dry_run import fetch, preview
 from evalsweep.orchestrator.outcome import Outcome, Problems
-from evalsweep.orchestrator.plan import advice
+from evalsweep.orchestrator.plan import advice, renaming
 from evalsweep.orchestrator.plan.clashes import NameClash
 from evalsweep.orchestrator.plan.engine_choice import engine_name
 from evalsweep.orchestrator.plan.jobs import Job
@@ -171,7 +171,7 @@ class Run:
     def _report_planning(self, candidates: list[Candidate]) -> None:
         checkpoints = [candidate.checkpoint for candidate in candidates]
         doubts = advice.notices(self._database, self._sweep, checkpoints, self._selection.leaves)
-        for text in (*self._selection.notices, *doubts):
+        for text in dict.fromkeys((*self._selection.notices, *doubts)):
             self._display.notice(text)
         self._selection.notices.clear()
         self._outcome.seconds["preparing"] = time.monotonic() - self._started
@@ -185,6 +185,7 @@ class Run:
         self._report_planning(candidates)
         self._signals.defer(lambda: self._events.put(None))
         run_id = runs.start(database, self._spec, devices.versions(), devices.hardware(), forced=self._force)
+        renaming.follow(database, [candidate.checkpoint for candidate in candidates], self._display.notice)
         sightings.see(database, run_id, (candidate.checkpoint for candidate in candidates))
         recorder = Recorder(
             database, self._process, run_id, sweep.score_timeout, problems, self._events.put, self._display.notice
@@ -215,13 +216,15 @@ class Run:
                 outcome.status = "complete"
         except InputError as error:
             problems.add(error)
-            if not outcome.requests.computed:
+            if not (outcome.requests.computed or outcome.tokens.computed):
                 raise
         finally:
             outcome.seconds["total"] = time.monotonic() - self._started
             with contextlib.suppress(InputError):  # On a full disk, which the problems already tell of.
                 progress.save(outcome.status)
         outcome.scores = queries.public(queries.scores_of(database, driver.jobs.result_ids()))
+        for text in advice.undefined_scores(outcome.scores):
+            self._display.notice(text)
         if outcome.status == "incomplete" and problems.all_input and not outcome.requests.done:
             raise problems.as_error()
 

@@ -13,6 +13,8 @@ from evalsweep.workers.checkpoint.hashing import hash_checkpoint
 from evalsweep.workers.process.child import Child, Exited
 
 _STOP_SECONDS = 8
+_PAUSES = (2, 10, 30)
+"""Ray gives its parts 30 s to start, which a busy machine can miss. It is tried again after each of these."""
 
 
 class Cluster:
@@ -36,6 +38,9 @@ class Cluster:
         self._log = log
         self._deliver = deliver
         self._pool: Child | None = None
+        self._starts = 0
+        self._unanswered: list[object] | None = []
+        """Until the pool first answers, this has all that it was sent, for the pool that may take its place."""
         self._arranged = False
         self._demand = 0
         self._warming: str | None = None
@@ -47,7 +52,7 @@ class Cluster:
         """Asks the cluster's own nodes. If it has none yet, `notice` is told why this waits."""
         if not self._survey.done():
             self._notice_of_survey = functools.cache(notice)
-            self._connect().send(messages.Survey())
+            self._tell(messages.Survey())
         return self._survey.result()
 
     def plan_workers(self, gpus_each: int, workers: int | None = None) -> None:
@@ -69,11 +74,10 @@ class Cluster:
             # Every worker is on this machine, and a checkpoint that turns out to be known needs no Ray.
             threading.Thread(target=hash_checkpoint, args=(command, self._deliver, self._closed), daemon=True).start()
             return
-        pool = self._connect()
         if not self._arranged:
-            pool.send(messages.Arrange(self._workers or self._usual_workers, self._gpus_each, self._deadlines))
+            self._tell(messages.Arrange(self._workers or self._usual_workers, self._gpus_each, self._deadlines))
             self._arranged = True
-        pool.send(command)
+        self._tell(command)
 
     def close(self) -> None:
         with self._lock:
@@ -82,16 +86,45 @@ class Cluster:
         if pool:
             pool.close(_STOP_SECONDS)
 
-    def _connect(self) -> Child:
+    def _tell(self, message: object) -> None:
         with self._lock:
             if self._pool is None:
                 if self._closed.is_set():
                     raise InputError("the run has ended.")
-                self._pool = Child("evalsweep.workers.pool", self._log, self._receive, {})
-                self._pool.send(messages.Connect(self.address, self._patience))
-            return self._pool
+                self._pool = self._start_pool()
+            if self._unanswered is not None:
+                self._unanswered.append(message)
+            self._pool.send(message)
 
-    def _receive(self, event: messages.Event | Exited) -> None:
+    def _start_pool(self) -> Child:
+        self._starts += 1
+        pool = Child("evalsweep.workers.pool", self._log, functools.partial(self._receive, self._starts), {})
+        for message in (messages.Connect(self.address, self._patience), *(self._unanswered or ())):
+            pool.send(message)
+        return pool
+
+    def _start_again(self) -> bool:
+        """Replaces a pool whose own Ray did not come up. Returns False if that is not what failed, or did too often."""
+        if self.address or self._unanswered is None or self._starts > len(_PAUSES) or not (failed := self._pool):
+            return False
+        pause = _PAUSES[self._starts - 1]
+        self._deliver(
+            messages.Notice(f"Ray did not start, as can happen on a busy machine; trying again in {pause} s.")
+        )
+        failed.close(_STOP_SECONDS)
+        self._closed.wait(pause)
+        with self._lock:
+            if not self._closed.is_set():
+                self._pool = self._start_pool()
+        return True
+
+    def _receive(self, start: int, event: messages.Event | Exited) -> None:
+        has_failed = isinstance(event, Exited) or (isinstance(event, messages.PoolFailed) and not event.refused)
+        if start < self._starts or (has_failed and self._start_again()):
+            return
+        if not isinstance(event, messages.Notice):
+            with self._lock:
+                self._unanswered = None
         if isinstance(event, Exited):
             event = messages.PoolFailed(
                 InputError("Ray stopped.", f"See {self._log}, then run again to resume."), refused=False

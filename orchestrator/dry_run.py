@@ -15,6 +15,7 @@ from evalsweep.orchestrator.store import results, runs
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.options import as_asked, as_shown
 
 
 def preview(
@@ -87,7 +88,7 @@ def _row(job: Job, planned: PlannedResult, state: str, pending: int, changed: li
         "checkpoint": job.checkpoint.name,
         "step": job.checkpoint.step,
         "task": planned.task.name,
-        "options": planned.options,
+        "options": as_shown(planned.options),
         "fingerprint": job.fingerprint if job.hashed else None,
         "engine": job.engine.name,
         "engine_key": job.engine.key,
@@ -113,7 +114,7 @@ def _changes(job: Job, planned: PlannedResult, old: results.Past) -> list[str]:
     if old.engine_key != job.engine.key:
         changes.append(f"engine key ({_differences(old.engine, job.engine.identity)})")
     if old.task_hash != planned.task_hash:
-        if differences := _differences(old.options, planned.options):
+        if differences := _differences(as_asked(old.options), as_asked(planned.options)):
             cause = differences
         elif planned.prepared is None:
             cause = "its members"

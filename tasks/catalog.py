@@ -60,6 +60,7 @@ class Catalog:
         if Path(name).suffix.lower() in (*tables.SUFFIXES, ".xlsx", ".xls", ".ods"):
             return [self._questions(Path(name).expanduser(), reading or {})]
         if name.lower().endswith((".yaml", ".yml")) and Path(name).is_file():
+            self._reader.read(Path(name).resolve())  # It raises what is wrong with the file.
             scanned = scan([str(Path(name).resolve())], self.faults)
             if defined := {key: entry for key, entry in scanned.items() if entry.kind != "tag"}:
                 self._user_entries |= defined
@@ -100,7 +101,7 @@ class Catalog:
         file: dict[str, Any] = {"path": str(path), "columns": {}, "answers": None, "encoding": None, **reading}
         questions = documents.read(**file)
         self.notices += questions.notices
-        config = self._reader.read(_BUILTIN / ("_chosen.yaml" if questions.has_choices else "_written.yaml"))
+        config = self._reader.read(_BUILTIN / f"_{questions.kind}.yaml")
         # Under the name of a benchmark, its scores would be taken for that one's.
         name = path.name if self._find(path.stem) else path.stem
         # `data_files` stays out of a task's hash, which has the samples instead.

@@ -66,6 +66,12 @@ class Task:
         metadata = self.config.get("metadata")
         return metadata.get(name) if isinstance(metadata, dict) else None
 
+    def modules(self) -> list[str]:
+        """Returns the files of code that its hash covers."""
+        functions: list[Function] = []
+        walk(self.config, Function, functions.append)
+        return [str(path) for function in functions for path in _code_files(function.file())]
+
     def mentions_hub_code(self) -> bool:
         """Tells whether a module that it names loads a metric through `evaluate`, which the task may not use."""
         if self.config.get("unsafe_code"):
@@ -125,16 +131,20 @@ def _comparable(value: Any) -> Any:
 
 
 def _code_digest(file: Path | None) -> list[str]:
-    """Hashes a module and the modules beside it that it imports."""
-    hashes: dict[Path, str] = {}
+    return sorted(map(file_hash, _code_files(file)))
+
+
+def _code_files(file: Path | None) -> set[Path]:
+    """Returns a module and the modules beside it that it imports."""
+    found: set[Path] = set()
     waiting = [file] if file else []
     while waiting:
         path = waiting.pop()
-        if path not in hashes and path.is_file():
-            hashes[path] = file_hash(path)
+        if path not in found and path.is_file():
+            found.add(path)
             if not revision_hash(path):
                 waiting += [path.with_name(f"{name}.py") for name in _imported_names(path.read_bytes())]
-    return sorted(hashes.values())
+    return found
 
 
 @functools.cache

@@ -29,6 +29,20 @@ class Options:
     think: bool | None = None
     think_end: str | None = None
     prompt_seeds: Seeds = DEFAULT_SEEDS
+    think_start: str | None = None
+
+
+IGNORED = "ignored"
+"""Under this name, a result's options keep those that its model took no notice of. Queries do not show them."""
+
+
+def as_asked(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a result's options with those that its model ignored, since a variant has nothing of the model."""
+    return as_shown(options) | dict(options.get(IGNORED, {}))
+
+
+def as_shown(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name != IGNORED}
 
 
 # These are in lm-eval's order of precedence.
@@ -43,6 +57,7 @@ _RANGES = {
     "frequency_penalty": (-2.0, 2.0),
 }
 _SETTINGS = {*_BUDGETS, *_RANGES, "top_k", "until", "do_sample", "skip_special_tokens", "num_beams"}
+_SETTINGS |= {"default_max_gen_toks"}
 
 
 def resolve_sampling(task: Mapping[str, Any], user: Mapping[str, Any]) -> Sampling:
@@ -62,7 +77,7 @@ def resolve_sampling(task: Mapping[str, Any], user: Mapping[str, Any]) -> Sampli
     if temperature > 0:
         names += ["top_p", "top_k", "min_p"]
     return Sampling(
-        max_tokens=merged.get("max_tokens", _DEFAULT_BUDGET),
+        max_tokens=merged.get("max_tokens", merged.get("default_max_gen_toks", _DEFAULT_BUDGET)),
         stop=merged.get("until", ()),
         temperature=temperature,
         **{name: merged[name] for name in names if name in merged},
@@ -85,7 +100,7 @@ def check_gen(settings: Mapping[str, Any]) -> dict[str, Any]:
             if not isinstance(value, bool):
                 raise InputError(f"{name} must be true or false, not {value!r}.")
             checked[name] = value
-        elif name == "num_beams":
+        elif name in ("num_beams", "default_max_gen_toks"):
             checked[name] = _whole(name, value, 1)
         elif name == "top_k":
             checked[name] = max(0, _whole(name, value, -1))

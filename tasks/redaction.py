@@ -14,6 +14,7 @@ _NAME = (
     rf"(?<![\w-])(?:[\w-]*(?:(?:{_KEYS})[-_]?key|secret|passw(?:or)?d|passphrase|credential)[\w-]*"
     rf"|(?:[\w-]*[-_])?(?:(?:{_TOKENS})[-_]?token|authorization|auth|cookie)|-*(?:x-)?token|-hft)(?![\w-])"
 )
+_IN_QUERY = r"[?&](?:key|sig|pwd|pass|jwt|code|[\w-]*(?:signature|token))"
 _SCHEME = r"(?:(?:bearer|basic) +)?"
 _QUOTED = r"\"[^\"]*\"|'[^']*'"
 # In each form, the group `name` is what may still be shown.
@@ -23,7 +24,7 @@ _FORMS = [
         rf"(?P<name>(?:^|\s+)(?=-){_NAME}(?:\s+|=))(?:{_QUOTED}|(?!--)\S+)",  # --hf-token X
         rf"(?P<name>[\"']{_NAME}[\"']\s*:\s*)(?:{_QUOTED}|(?!true|false|null|none|[\[{{])[^\s,}}]+)",  # "api_key": "X"
         rf"(?P<name>(?:^|(?<=[\"'])){_NAME}: *)[^\n\"']+",  # Authorization: Bearer X
-        rf"(?P<name>[&,]?(?<!/){_NAME}=|[?&](?:key|sig|[\w-]*signature)=)(?:{_QUOTED}|{_SCHEME}[^\s,&\"']+)",  # token=X
+        rf"(?P<name>[&,]?(?<!/){_NAME}=|{_IN_QUERY}=)(?:{_QUOTED}|{_SCHEME}[^\s,&\"']+)",  # token=X
         r"(?P<name>\bbearer +)[\w.~+/=-]{6,}",
         r"(?P<name>)\b(?-i:hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,})",
     )

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from evalsweep.tasks.errors import InputError
 
 MOST_DEPTH = 32
@@ -58,7 +60,7 @@ def _decode(path: Path, content: bytes, notice: Callable[[str], None] | None) ->
 
 
 def check_shape(path: Path, value: Any, most: int) -> None:
-    """Refuses more than `most` values, since YAML's aliases can make billions of them from a few lines."""
+    """Refuses more than `most` values, and deep nesting."""
     level, count = [value], 0
     for _ in range(MOST_DEPTH):
         nests = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
@@ -67,6 +69,28 @@ def check_shape(path: Path, value: Any, most: int) -> None:
         if not (level := [item for nest in nests for item in nest]):
             return
     raise too_deep(path)
+
+
+def check_yaml(path: Path, content: str | bytes, most: int) -> None:
+    """Does as `check_shape` before the document is built, since aliases can make billions of values of a few lines."""
+    sizes: dict[str | None, int] = {}
+    open_nodes: list[tuple[str | None, int]] = []
+    count = 0
+    for event in yaml.parse(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        if isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            sizes[anchor] = count - before
+        elif isinstance(event, yaml.AliasEvent):
+            is_within_itself = any(anchor == event.anchor for anchor, _ in open_nodes)
+            count += most + 1 if is_within_itself else sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.NodeEvent):
+            if isinstance(event, yaml.CollectionStartEvent):
+                open_nodes.append((event.anchor, count))
+            count += 1
+        if len(open_nodes) > MOST_DEPTH:
+            raise too_deep(path)
+        if count > most:
+            raise InputError(f"{path} has over {most:,} values, which is the limit.", "Split it, or use fewer aliases.")
 
 
 def too_deep(path: Path) -> InputError:

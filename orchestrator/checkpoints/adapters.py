@@ -1,4 +1,4 @@
-"""Reads what a LoRA adapter's config says of its base, and of how it can be loaded."""
+"""Reads what an adapter's config says of its base, and of how it can be loaded."""
 
 import re
 from collections.abc import Mapping
@@ -9,16 +9,20 @@ from typing import Any
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, absolute, hub_reference
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers.checkpoint.files import File
+from evalsweep.workers.checkpoint.tensor_names import unwrapped
 from evalsweep.workers.checkpoint.weights import tensor_sizes
 from evalsweep.workers.engines.base import ADAPTER
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+NO_BASE = "none"
+"""As `--base`, this says that an adapter is merged into the weights beside it."""
 
 # vLLM's sizes. Rounding up lets adapters of different ranks share one engine.
 _RANKS = (16, 32, 64, 128, 256, 320, 512)
 # vLLM applies an adapter of the output head to the wrong rows when it scores a prompt.
 _ENDS = re.compile(r"lm_head|embed|\bw[tp]e\b")
+_OF_THE_PROMPT = ("activated LoRA", "XLORA", "POLY")
 _USUAL_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 _EXTRAS = ("modules_to_save", "use_dora", "lora_bias", "layer_replication", "trainable_token_indices", "use_qalora")
 
@@ -43,16 +47,22 @@ class Adapter:
 
 def read_adapter(where: str, files: Mapping[str, File], config: Mapping[str, Any]) -> Adapter:
     kind = "activated LoRA" if config.get("alora_invocation_tokens") else config.get("peft_type", "LORA")
-    if kind != "LORA" or config.get("task_type") not in (None, "CAUSAL_LM"):
+    if config.get("task_type") not in (None, "CAUSAL_LM", "FEATURE_EXTRACTION"):
         raise InputError(
-            f"{where} is not a LoRA adapter of a causal model ({kind}, {config.get('task_type')}).",
-            "Merge it into its base, and name the result.",
+            f"{where} is not an adapter of a causal model ({config.get('task_type')}).",
+            "evalsweep scores only models that write text; leave it out.",
+        )
+    if config.get("num_virtual_tokens") or kind in _OF_THE_PROMPT:
+        raise InputError(
+            f"{where} is an adapter that works on the prompt ({kind}), which no engine applies.",
+            "Serve it yourself, and use --engine server.",
         )
     if (name := next((name for name in WEIGHTS if name in files), None)) is None:
         raise InputError(
             f"{where} is incomplete: {WEIGHTS[0]} is missing.", "If it is still being written, use --watch."
         )
     ranks = [config.get("r", 8), *(config.get("rank_pattern") or {}).values()]
+    ranks = ranks if kind == "LORA" else [1]
     if not all(type(rank) is int and rank > 0 for rank in ranks):
         raise InputError(f"{where}/{CONFIG} has a rank that is not a whole number above 0.", "Save the adapter again.")
     tensors = tensor_sizes([files[name].locate()])
@@ -60,11 +70,14 @@ def read_adapter(where: str, files: Mapping[str, File], config: Mapping[str, Any
     modules = named if type(named) is list else [named]
     targets = [str(target).partition(".lora_")[0] for target in tensors or modules]
     is_plain = (
-        not any(config.get(extra) for extra in _EXTRAS)
+        kind == "LORA"
+        and not any(config.get(extra) for extra in _EXTRAS)
         and all(re.fullmatch(r"[\w.]+", target) and not _ENDS.search(target) for target in targets)
         and config.get("bias", "none") == "none"
         and config.get("init_lora_weights", True) in (True, False, "gaussian", "eva", "orthogonal")
-        and all(".lora_" in tensor for tensor in tensors or ())
+        and all(".lora_" in tensor and unwrapped(tensor) == tensor for tensor in tensors or ())
+        # vLLM skips the layers of an adapter that was trained without the model's head, or under other names.
+        and not any(tensor.startswith("base_model.model.layers.") for tensor in tensors or ())
     )
     rank = next((size for size in _RANKS if size >= max(ranks)), max(ranks))
     return Adapter({f"{ADAPTER}/{file}": files[file] for file in (CONFIG, name)}, rank, is_plain, tensors, targets)
@@ -76,9 +89,30 @@ def find_base(checkpoint: Checkpoint, config: Mapping[str, Any]) -> str:
     if hub_reference(base) and ("@" in base or not Path(base).parent.is_dir()):
         revision = None if checkpoint.spec.base else config.get("revision")
         return f"{base}@{revision}" if revision else base
-    if not base or not absolute(base).is_dir():
+    # The config's path is relative to where the trainer ran, which is most often above what it saved.
+    above = () if checkpoint.spec.base else Path(checkpoint.path).parents
+    places = [absolute(base), *(absolute(str(folder / base)) for folder in above if folder.is_absolute())]
+    if not base or (found := next((place for place in places if place.is_dir()), None)) is None:
         raise InputError(
             f"{checkpoint.path} is an adapter, and its base '{base}' is not a folder here.",
             "Name the base's folder or hub id with --base.",
         )
-    return str(absolute(base))
+    return str(found)
+
+
+def is_merged(checkpoint: Checkpoint, files: Mapping[str, File], config: Mapping[str, Any]) -> bool:
+    """Tells whether to load the whole weights that lie beside an adapter's config, and not the adapter on a base."""
+    if checkpoint.spec.base:
+        return checkpoint.spec.base == NO_BASE or not files.keys() & set(WEIGHTS)
+    # torchtune saves the merged model, and the adapter both in peft's format and in its own.
+    if not files.keys() & set(WEIGHTS) or "adapter_model.pt" in files:
+        return True
+    # The weights may be the base or the merged model. Either way, the adapter on the base that it names is right.
+    try:
+        find_base(checkpoint, config)
+    except InputError:
+        raise InputError(
+            f"{checkpoint.path} holds both a model and an adapter, whose base is gone.",
+            f"If the model has the adapter merged in, add --base {NO_BASE}. If not, add --base {checkpoint.path}",
+        ) from None
+    return False

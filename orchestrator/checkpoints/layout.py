@@ -45,8 +45,8 @@ class Layout:
     has_custom_code: bool
     adapter: adapters.Adapter | None = None
     """If there is one, the other files are its base's."""
-    borrowed_tokenizer: str | None = None
-    """The tokenizer was found here, if the checkpoint has none and the user named none."""
+    notices: tuple[str, ...] = ()
+    """They say which files were taken from elsewhere, or passed over."""
 
     @property
     def small(self) -> dict[str, File]:
@@ -84,16 +84,28 @@ def find_layout(checkpoint: Checkpoint, hub: Hub, *, trust_remote_code: bool) ->
     saved = files = _list(where, hub, "config.json")
     adapter = base = None
     code: dict[str, File] = {}
-    if adapters.CONFIG in saved:
-        if _matching(saved, ("model*.safetensors", "pytorch_model*.bin")) and not checkpoint.spec.base:
-            raise InputError(
-                f"{where} holds both a model and an adapter.",
-                "Move one of them away, or name the adapter's base with --base.",
-            )
-        config = read_json(saved[adapters.CONFIG])
+    notices = []
+    is_whole = bool(_matching(saved, ("model*.safetensors", "pytorch_model*.bin")))
+    config = read_json(saved[adapters.CONFIG]) if adapters.CONFIG in saved else None
+    if config is not None and is_whole and adapters.is_merged(checkpoint, saved, config):
+        notices.append(f"checkpoints of {checkpoint.model} that hold a whole model are loaded without their adapter.")
+    elif config is not None:
         adapter = adapters.read_adapter(where, saved, config)
         where = base = adapters.find_base(checkpoint, config)
         files = _list(base, hub, "config.json")
+        if "config.json" not in files and adapters.CONFIG in files:
+            raise InputError(f"its base {base} is itself an adapter.", "Merge that one, and name it with --base.")
+        if is_whole and base != checkpoint.path and not checkpoint.spec.base:
+            notices.append(
+                f"checkpoints of {checkpoint.model} that hold a model and an adapter run as the adapter on {base}.\n"
+                f"To load their own weights instead, add --base {adapters.NO_BASE}."
+            )
+    elif is_whole and "config.json" not in saved and (lender := _config_lender(checkpoint)):
+        files = _matching(_list(lender, hub, "config.json"), CONFIGS) | saved
+        base = lender
+        notices.append(f"checkpoints of {checkpoint.model} that have no config.json use that of {lender}.")
+    elif checkpoint.spec.base:
+        notices.append(f"--base has no effect on checkpoints of {checkpoint.model} that are whole models.")
     # Mistral's own format counts only where transformers' is not beside it.
     is_mistral = MISTRAL_CONFIG in files and bool(_matching(files, ("consolidated*.safetensors",)))
     if is_mistral and not ("config.json" in files and _matching(files, ("model*.safetensors*", "pytorch_model*"))):
@@ -104,14 +116,31 @@ def find_layout(checkpoint: Checkpoint, hub: Hub, *, trust_remote_code: bool) ->
         weights, index = _weights(files, where, _WEIGHTS)
         code = _custom_code(files, "config.json") if trust_remote_code else {}
     else:
-        raise InputError(f"{where} is incomplete: config.json is missing.", UNFINISHED)
+        remedy = "If it is still being written, use --watch. Otherwise name the model's own folder with --base."
+        remedy = remedy if is_whole and not adapter else UNFINISHED
+        raise InputError(f"{where} is incomplete: config.json is missing.", remedy)
     for name in configs:
         read_json(configs[name])
 
     source, files = _find_tokenizer(checkpoint, saved, base, hub)
     tokenizer = _tokenizer_files(files, trust_remote_code=trust_remote_code)
-    borrowed = None if checkpoint.spec.tokenizer or source == checkpoint.path else source
-    return Layout(weights, configs | index | code, tokenizer, bool(code), adapter, borrowed)
+    if not checkpoint.spec.tokenizer and source != checkpoint.path:
+        notices.append(f"checkpoints of {checkpoint.model} that have no tokenizer use that of {source}.")
+    return Layout(weights, configs | index | code, tokenizer, bool(code), adapter, tuple(notices))
+
+
+def _config_lender(checkpoint: Checkpoint) -> str | None:
+    """Returns where to find the config of weights that were exported without one, as torchtitan's are."""
+    if (base := checkpoint.spec.base) and base != adapters.NO_BASE:
+        return base if hub_reference(base) else str(absolute(base))
+    return next((folder for folder in _parents_in_run(checkpoint) if Path(folder, "config.json").exists()), None)
+
+
+def _parents_in_run(checkpoint: Checkpoint) -> list[str]:
+    if not Path(checkpoint.origin).is_absolute():
+        return []
+    parents = (folder for folder in Path(checkpoint.path).parents if folder.is_relative_to(checkpoint.origin))
+    return [str(folder) for folder in parents if folder.is_dir()]
 
 
 def _without_folder(checkpoint: Checkpoint, hub: Hub, *, trust_remote_code: bool) -> Layout:
@@ -158,9 +187,7 @@ def _tokenizer_sources(checkpoint: Checkpoint, base: str | None) -> Iterator[str
             raise InputError(f"--tokenizer {named} is not a folder.", "Give a folder or a hub id (org/name).")
         yield named if hub_reference(named) else str(absolute(named))
     yield checkpoint.path
-    if Path(checkpoint.origin).is_absolute():
-        parents = (folder for folder in Path(checkpoint.path).parents if folder.is_relative_to(checkpoint.origin))
-        yield from (str(folder) for folder in parents if folder.is_dir())
+    yield from _parents_in_run(checkpoint)
     if base:
         yield base
 
@@ -210,6 +237,8 @@ def _weights(
             if missing := [name for name in names if name not in files]:
                 raise InputError(f"{where} is incomplete: {missing[0]} is missing.", UNFINISHED)
             return {name: files[name] for name in names}, {index: files[index]}
+    if (only := preferred[0].replace(".", "-00001-of-00001.")) in files:  # It needs no index, and some write none.
+        return {preferred[0]: files[only]}, {}
     is_split = fnmatch.filter(files, preferred[0].replace(".", "-*."))
     absent = f"{preferred[0]}.index.json" if is_split else preferred[0]
     raise InputError(f"{where} is incomplete: {absent} is missing.", UNFINISHED)

@@ -1,7 +1,6 @@
 """Defines `evalsweep report`, `import` and `export`."""
 
 import contextlib
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +11,7 @@ from evalsweep.orchestrator.cli import output
 from evalsweep.orchestrator.cli.filter_flags import takes_current, takes_filter
 from evalsweep.orchestrator.cli.options import Format, FormatOption, StoreOption, TagOption, split_commas
 from evalsweep.orchestrator.cli.output import Row, Table
+from evalsweep.orchestrator.cli.sweep_flags import StepPattern
 from evalsweep.orchestrator.store import store_folder
 from evalsweep.orchestrator.text import size
 from evalsweep.tasks.errors import InputError
@@ -36,7 +36,7 @@ def report(
 
     with open_store(store) as database:
         output.print_notices(page.write(database, wanted, compare, target))
-    print(f"wrote {target} ({size(target.stat().st_size)})", file=sys.stderr)
+    output.print_line(f"wrote {target} ({size(target.stat().st_size)})")
 
 
 def import_(
@@ -47,23 +47,27 @@ def import_(
     model: Annotated[
         str | None, Option(metavar="NAME", help="The model of other tools' results. Default: the one they name.")
     ] = None,
+    step_pattern: StepPattern = None,
     tag: TagOption = None,
     form: FormatOption = Format.table,
     store: StoreOption = None,
 ) -> None:
     """Add other tools' results to the store, or merge another store into it."""
     from evalsweep.orchestrator.exchange.importing import Importer
+    from evalsweep.orchestrator.sweep.spec import checkpoint_entry
 
     def view(rows: list[Row]) -> Table:
         cells = [{name: str(value) for name, value in row.items()} for row in rows]
         return Table(cells, "path", right=("added", "known"), wrapped=("checkpoint",))
 
-    importer = Importer(store_folder(store), model, split_commas(tag), output.print_error, output.print_notice)
+    checkpoint_entry(path=".", step_pattern=step_pattern)  # It refuses a faulty pattern.
+    reports = output.print_error, output.print_notice
+    importer = Importer(store_folder(store), model, split_commas(tag), *reports, step_pattern)
     with contextlib.closing(importer):
         rows = importer.take(paths)
     output.print_rows(form, rows, view)
     added, known = (sum(row[name] for row in rows) for name in ("added", "known"))
-    print(f"{added:,} result(s) added, {known:,} already known.", file=sys.stderr)
+    output.print_line(f"{added:,} result(s) added, {known:,} already known.")
     if importer.failures:
         raise typer.Exit(1 if rows else 2)
 
@@ -92,11 +96,11 @@ def export(
     with open_store(store) as database:
         if not to:
             for path in exporting.to_files(database, wanted, target, form, samples=samples):
-                print(f"wrote {path}", file=sys.stderr)
+                output.print_line(f"wrote {path}")
             return
         count, errors = exporting.to_trackers(database, wanted, to)
     for error in errors:
         output.print_error(error)
     if errors:
         raise typer.Exit(1)
-    print(f"sent {count:,} score(s).", file=sys.stderr)
+    output.print_line(f"sent {count:,} score(s).")

@@ -1,7 +1,6 @@
 """Defines `evalsweep lm-eval`."""
 
 import contextlib
-import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from evalsweep.orchestrator.cli import run
+from evalsweep.orchestrator.cli import output, run
 from evalsweep.orchestrator.cli.options import StoreOption
 from evalsweep.orchestrator.store import store_folder
 from evalsweep.tasks.errors import InputError
@@ -34,8 +33,8 @@ def lm_eval(
     from evalsweep.tasks.definitions import with_members
     from evalsweep.tasks.redaction import redact
 
-    flags = lm_eval_line.parse(context.args)
-    sweep = lm_eval_line.as_sweep(flags, data_dir=data_dir, ray=ray)
+    flags = lm_eval_line.parse(context.args, output.print_notice)
+    sweep = lm_eval_line.as_sweep(flags, output.print_notice, data_dir=data_dir, ray=ray)
     target = Path(flags["output_path"]) if "output_path" in flags else None
     if target:
         _check_writable(target.parent if target.suffix == ".json" else target)
@@ -54,7 +53,7 @@ def lm_eval(
         tasks = selection.tasks(selection.entries[0].spec)
         entries = [lm_eval_files.TaskEntry.of(part) for _, definition in tasks for part in with_members(definition)]
         samples = store_folder(store) if flags.get("log_samples") else None
-        print(f"wrote {lm_eval_files.write(target, config, entries, rows, samples)}", file=sys.stderr)
+        output.print_line(f"wrote {lm_eval_files.write(target, config, entries, rows, samples)}")
     run.finish(outcome, signal, as_json=False)
 
 

@@ -59,6 +59,11 @@ def print_rows(form: Format, rows: Iterable[Row], view: View) -> bool:
     return True
 
 
+def print_line(text: str) -> None:
+    """Prints a line on stderr, where progress and summaries go."""
+    print(printable(text), file=sys.stderr)
+
+
 def print_table(form: Format, table: Table) -> None:
     cells = [{printable(name): printable(text) for name, text in row.items()} for row in table.cells]
     columns = [name for name in cells[0] if any(row[name] for row in cells)]
@@ -84,7 +89,7 @@ def report_missing_store(store: Path | None) -> bool:
 
     if error := missing_store(store):
         text = error.on_one_line()
-        print(printable(text[0].upper() + text[1:]), file=sys.stderr)
+        print_line(text[0].upper() + text[1:])
     return error is not None
 
 

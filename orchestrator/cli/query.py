@@ -1,7 +1,6 @@
 """Defines `evalsweep scores`, `samples`, `status` and `sql`."""
 
 import itertools
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -48,7 +47,7 @@ def scores(
     else:
         grid.print_grid(form, shown)
     if len(shown) < len(rows):
-        print("Groups stand for their tasks, which -t or --long shows.", file=sys.stderr)
+        output.print_line("Groups stand for their tasks, which -t or --long shows.")
     return None
 
 
@@ -75,7 +74,7 @@ def samples(
     view = sample_views.cards if form == Format.table else sample_views.lines
     _show(form, itertools.islice(rows, most), view, "samples", store)
     if not limit and next(rows, None):
-        print(f"These are the first {most} rows. Raise --limit, or use --format json.", file=sys.stderr)
+        output.print_line(f"These are the first {most} rows. Raise --limit, or use --format json.")
 
 
 def status(
@@ -111,4 +110,4 @@ def sql(
 
 def _show(form: Format, rows: Iterable[dict[str, Any]], view: output.View, what: str, store: Path | None) -> None:
     if not output.print_rows(form, rows, view) and not output.report_missing_store(store):
-        print(f"No such {what} in {store_folder(store)}.", file=sys.stderr)
+        output.print_line(f"No such {what} in {store_folder(store)}.")

@@ -1,7 +1,6 @@
 """Defines `evalsweep rescore`."""
 
 import contextlib
-import sys
 from typing import Annotated
 
 import typer
@@ -82,5 +81,5 @@ def rescore(
         runs.update(database, run, state="incomplete" if problems.messages else "rescored", problems=problems.messages)
         rows = queries.public(queries.scores_of(database, [*rescorer.added, *rescorer.unchanged]))
     output.print_rows(form, rows, views.scores)
-    print(f"{len(rescorer.added):,} result(s) rescored, {len(rescorer.unchanged):,} up to date.", file=sys.stderr)
+    output.print_line(f"{len(rescorer.added):,} result(s) rescored, {len(rescorer.unchanged):,} up to date.")
     raise typer.Exit(1 if problems.messages else 0)

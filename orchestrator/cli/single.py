@@ -157,14 +157,14 @@ def speed(
     ):
         for candidate in candidates:
             try:
-                rows += speed_run.time(candidate, cases, runs, lambda text: print(printable(text), file=sys.stderr))
+                rows += speed_run.time(candidate, cases, runs, output.print_line)
             except InputError as error:
                 speed_run.problems.append(error)
                 output.print_error(error)
     output.print_rows(form, rows, _timings)
     if rows and form in (Format.table, Format.md):
         machines = " and ".join(dict.fromkeys(row["hardware"] for row in rows))
-        print(printable(f"Medians of {runs}, with the lowest and the highest, on {machines}."), file=sys.stderr)
+        output.print_line(f"Medians of {runs}, with the lowest and the highest, on {machines}.")
     if speed_run.problems:
         raise typer.Exit(1 if rows else 2)
 

@@ -23,6 +23,9 @@ Checkpoints = Annotated[
 Model = Annotated[str | None, Option(metavar="NAME", help="The model's name. Default: from the path.")]
 Tokenizer = Annotated[str | None, Option(metavar="X", help="A folder or hub id to take the tokenizer from.")]
 Base = Annotated[str | None, Option(metavar="X", help="The base of LoRA adapters. Default: the one they name.")]
+StepPattern = Annotated[
+    str | None, Option(metavar="NAME", help="Where a folder's name has its step, as in 'Exp1_{step}' or '*-v{step}*'.")
+]
 Engine = Annotated[
     str | None, Option(metavar="NAME", help="auto (the default), vllm, hf, server, llamacpp or sharktank.")
 ]
@@ -48,6 +51,7 @@ def _sweep(
     model: Model = None,
     tokenizer: Tokenizer = None,
     base: Base = None,
+    step_pattern: StepPattern = None,
     every: Annotated[int | None, Option(metavar="N", help="Take one checkpoint every N steps.")] = None,
     last: Annotated[int | None, Option(metavar="N", help="Take each model's N newest checkpoints.")] = None,
     steps: Annotated[str | None, Option(metavar="A:B", help="Take the checkpoints from step A to step B.")] = None,
@@ -73,7 +77,10 @@ def _sweep(
     gen: Gen = None,
     repeats: Annotated[int | None, Option(metavar="N", help="Sample N answers to each question.")] = None,
     think: Think = None,
-    think_end: Annotated[str | None, Option(metavar="TEXT", help="What ends the reasoning. Default: </think>.")] = None,
+    think_end: Annotated[
+        str | None, Option(metavar="TEXT", help="What ends the reasoning. Default: the checkpoint's mark.")
+    ] = None,
+    think_start: Annotated[str | None, Option(metavar="TEXT", help="What begins the reasoning.")] = None,
     lengths: Annotated[str | None, Option(metavar="L,L", help="RULER's lengths: 4k,8192. Default: 4k.")] = None,
     column: Annotated[
         list[str] | None,
@@ -120,6 +127,7 @@ def _sweep(
         "model": model,
         "tokenizer": tokenizer,
         "base": base,
+        "step_pattern": step_pattern,
         "every": every,
         "last": last,
         "steps": steps,
@@ -138,6 +146,7 @@ def _sweep(
         "repeats": repeats,
         "think": think,
         "think_end": think_end,
+        "think_start": think_start,
         "lengths": lengths,
         "columns": parse_pairs("--column", column or (), as_text=True) or None,
         "answers": answers,

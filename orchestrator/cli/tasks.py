@@ -1,7 +1,6 @@
 """Defines `evalsweep tasks`."""
 
 import fnmatch
-import sys
 from typing import Annotated
 
 import typer
@@ -38,4 +37,4 @@ def tasks(
     if check:
         rows = [row | {"refused": catalog.why_refused(str(row["name"]))} for row in rows]
     if not output.print_rows(form, rows, views.tasks):
-        print(f"No task's name matches '{pattern}'.", file=sys.stderr)
+        output.print_line(f"No task's name matches '{pattern}'.")

@@ -72,10 +72,10 @@ def gc(
         garbage = Garbage(database, named)
         rows = [{"kind": item.kind, "name": item.name, "bytes": item.bytes()} for item in garbage.items]
         if not output.print_rows(form, rows, views.garbage):
-            return print("There is nothing to free.", file=sys.stderr)
+            return output.print_line("There is nothing to free.")
         total = size(sum(item.bytes() for item in garbage.items))
         results = f", and delete {len(named):,} result(s) for good" if named else ""
         if not (yes or (sys.stdin.isatty() and typer.confirm(f"Free {total}{results}?", err=True))):
-            return print(f"Nothing was removed. Add --yes to free {total}{results}.", file=sys.stderr)
+            return output.print_line(f"Nothing was removed. Add --yes to free {total}{results}.")
         garbage.free()
-    return print(f"Freed {total}.", file=sys.stderr)
+    return output.print_line(f"Freed {total}.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,7 +33,7 @@ def verify(
         temporary_store() as (database, log),
         contextlib.closing(EngineProcess(candidates[-1], database, log, output.print_notice)) as process,
     ):
-        report = Verification(process, lambda activity: print(activity, file=sys.stderr)).run()
+        report = Verification(process, output.print_line).run()
         if as_json:
             print(json.dumps(report.as_json()))
         else:
@@ -45,7 +44,7 @@ def verify(
             output.print_rows(Format.table, rows, views.checks)
             print("", *map(printable, _summary(report)), sep="\n")
         if not report.ok:
-            print(f"The engine's output is kept in {log}.", file=sys.stderr)
+            output.print_line(f"The engine's output is kept in {log}.")
             raise typer.Exit(1)
 
 

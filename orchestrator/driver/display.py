@@ -41,7 +41,7 @@ class Display:
 
             self._draw(Spinner("dots", Text(printable(activity))))
         else:
-            self._print(activity)
+            self._print(printable(activity))
 
     def notice(self, text: str) -> None:
         self._print(labelled("notice", text))
@@ -59,9 +59,9 @@ class Display:
             changed = self._printed_stages.get(job.number) is not job.stage
             has_computed = job.number in self._printed_stages or job.meter.tokens_computed
             if job.stage in (Stage.LOADING, Stage.RUNNING) and (changed or due):
-                self._print(", ".join(filter(None, [f"{job.label}: {job.stage}", *_figures(job.meter)])))
+                self._print(", ".join(filter(None, [f"{printable(job.label)}: {job.stage}", *_figures(job.meter)])))
             elif job.stage is Stage.DONE and changed and has_computed:
-                self._print(f"{job.label}: done")
+                self._print(f"{printable(job.label)}: done")
             else:
                 continue
             self._printed_stages[job.number] = job.stage

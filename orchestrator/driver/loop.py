@@ -102,7 +102,10 @@ class Driver:
                 if isinstance(event := run.events.get(), ScoringEnded):
                     run.recorder.commit(event)
         finally:
-            self._save()
+            try:
+                self._save()
+            finally:  # On a full disk.
+                self._progress.lost(sum(len(batch) for _, batch in self._unsaved))
         return not run.signals.received
 
     def _carry_out_schedule(self) -> None:

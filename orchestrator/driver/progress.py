@@ -66,6 +66,10 @@ class Progress:
         self.failed(meter, len(output.failures), tokens_left)
         meter.take_reading()
 
+    def lost(self, responses: int) -> None:
+        """Takes back the responses that could not be saved, which the next run has to compute again."""
+        self._outcome.requests.computed -= responses
+
     def failed(self, meter: Meter, requests: int, tokens_left: int) -> None:
         meter.failed += requests
         meter.tokens_left = tokens_left

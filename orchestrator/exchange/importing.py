@@ -2,20 +2,27 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, as_named
-from evalsweep.orchestrator.exchange import lighteval_reader, lm_eval_reader, lm_eval_samples, merging
-from evalsweep.orchestrator.exchange.results_file import ResultsFile, TaskResult
+from evalsweep.orchestrator.exchange import (
+    lighteval_details,
+    lighteval_reader,
+    lm_eval_reader,
+    lm_eval_samples,
+    merging,
+    placing,
+)
+from evalsweep.orchestrator.exchange.placing import Found
+from evalsweep.orchestrator.exchange.results_file import LoggedSample, TaskResult
 from evalsweep.orchestrator.store import records, results, runs, sealed, shards
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.queries import Row
 from evalsweep.orchestrator.store.records import Record
-from evalsweep.orchestrator.store.responses import Scope
-from evalsweep.orchestrator.text import label
+from evalsweep.orchestrator.text import label, listed
 from evalsweep.tasks.errors import InputError, summarise
 from evalsweep.tasks.keys import digest
 from evalsweep.tasks.scores import plain
@@ -34,30 +41,41 @@ class Importer:
         tags: Sequence[str],
         on_error: Callable[[InputError], None],
         notice: Callable[[str], None],
+        step_pattern: str | None = None,
     ) -> None:
+        self._pattern = step_pattern
         self._store = store
         self._model = model
         self._tags = tags
         self._on_error = on_error
         self._notice = notice
         self._paths: dict[str, str] = {}
+        self._taken: dict[int, Found] = {}
+        """It has the file of this command that each result is known to be of."""
         self.failures = 0
 
     def take(self, paths: Sequence[Path]) -> list[Row]:
         """Imports what is new under these paths, and returns a row for each file or store that could be read."""
-        rows: list[Row] = []
-        for root in paths:
-            before = len(rows), self.failures
-            for path in _search(Path(os.path.expanduser(root)), self._store):  # noqa: PTH111
+        sources: list[Found | Path] = []
+        for root in (Path(os.path.expanduser(path)) for path in paths):  # noqa: PTH111
+            before = len(sources), self.failures
+            for path in _search(root, self._store):
                 try:
-                    if path.is_dir():
-                        rows.append(self._merge(path))
-                    elif row := self._import_file(path, is_named=not root.is_dir()):
-                        rows.append(row)
+                    sources += [path] if path.is_dir() else self._read(path, root)
                 except InputError as error:
                     self._fail(error)
-            if (len(rows), self.failures) == before:
+            if (len(sources), self.failures) == before:
                 self._fail(InputError(f"{root} {'holds no results' if root.exists() else 'does not exist'}.", _REMEDY))
+        # Which checkpoint a file is of can depend on the other files.
+        placing.place(
+            [found for found in sources if isinstance(found, Found)], self._model, self._pattern, self._notice
+        )
+        rows = []
+        for source in sources:
+            try:
+                rows.append(self._import(source) if isinstance(source, Found) else self._merge(source))
+            except InputError as error:
+                self._fail(error)
         return rows
 
     def close(self) -> None:
@@ -75,6 +93,10 @@ class Importer:
     def _run(self) -> int:
         return runs.start(self._database, {"import": True}, devices.versions(), devices.hardware(), forced=False)
 
+    @functools.cached_property
+    def _known(self) -> dict[str, list[results.Imported]]:
+        return results.imported(self._database)
+
     def _fail(self, error: InputError) -> None:
         self.failures += 1
         self._on_error(error)
@@ -83,85 +105,117 @@ class Importer:
         if path.resolve() == self._store.resolve():
             raise InputError(f"{path} is the store itself.", "Name the one to merge it into with --store.")
         self._run  # noqa: B018  While it lives, `gc` leaves alone the files that have no row yet.
-        added, known = merging.merge(self._database, path, self._tags, self._fail)
+        added, known = merging.merge(self._database, path, self._tags, self._fail, self._notice)
+        vars(self).pop("_known", None)
         return {"path": str(path), "source": "evalsweep", "checkpoint": "", "added": added, "known": known}
 
-    def _import_file(self, path: Path, *, is_named: bool) -> Row | None:
+    def _read(self, path: Path, root: Path) -> list[Found]:
         try:
             content = json.loads(read_text(path, _MOST_BYTES))
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not valid JSON ({error}).", "Copy it again.") from None
         readers = (lighteval_reader, lm_eval_reader) if isinstance(content, dict) else ()
         if (reader := next((reader for reader in readers if reader.recognises(content)), None)) is None:
-            if is_named or path.name.startswith("results"):
+            if not root.is_dir() or path.name.startswith("results"):
                 raise InputError(f"{path} is not a results file of lm-eval or lighteval.", _REMEDY)
-            return None
+            return []
         try:
-            file: ResultsFile = reader.read(path, content, self._model)
-            named = as_named(file.name, file.revision)
-            drafts = _records(file, named, digest(content), self._model)
+            found = Found(path, root, reader.read(path, content, self._model), digest(content))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(
                 f"{path} cannot be imported ({summarise(error)}).", "Check that it is unchanged."
             ) from None
-        if not drafts:
+        if not found.file.results:
             raise InputError(f"{path} holds no score.", "Check that its run finished.")
-        first = drafts[0].result
-        self._check_name(path, named, first)
-        added = self._add(file, drafts)
-        row = {"path": str(path), "source": file.source}
-        row["checkpoint"] = label(first["model"], first["checkpoint"], first["step"])
+        return [found]
+
+    def _import(self, found: Found) -> Row:
+        drafts = _records(found)
+        self._check_name(found)
+        added = self._add(found, drafts)
+        row = {"path": str(found.path), "source": found.file.source}
+        row["checkpoint"] = label(found.names.model, found.names.name, found.names.step)
         return row | {"added": added, "known": len(drafts) - added}
 
-    def _add(self, file: ResultsFile, drafts: Sequence[Record]) -> int:
+    def _add(self, found: Found, drafts: Sequence[Record]) -> int:
         """Returns how many results were new. A task and its groups are added again when its samples come later."""
-        first = drafts[0].result
-        stored = results.find(self._database, Scope(first["fingerprint"], first["engine_key"]))
-        ids = {result.task_hash: result.id for result in stored}
-        before = len(ids)
         hashes: dict[int, str] = {}
-        for task, record in zip(file.results, drafts, strict=True):
+        ids, added, hidden = [], 0, []
+        for task, record in zip(found.file.results, drafts, strict=True):
+            stored = functools.partial(self._stored, found, record)
             hash_without_samples = record.result["task_hash"]
             members = [hashes[id(member)] for member in task.members]
             task_hash = digest([hash_without_samples, members])
-            logged = self._samples(task) if task.samples and task_hash not in ids else []
+            is_upgrade = stored(hash_without_samples) or members
+            logged = self._samples(found, task) if task.samples and not stored(task_hash) else []
             if logged and len(logged) < (size := task.scores[0].n or 0):
                 self._notice(f"{task.samples} has only {len(logged):,} of the task's {size:,} samples.")
                 task_hash = digest([task_hash, len(logged)])
-            if not (logged or members or task_hash in ids):
+            if not (logged or members or stored(task_hash)):
                 task_hash = hash_without_samples
             hashes[id(task)] = task_hash
-            if task_hash not in ids:
-                result = record.result | {"task_hash": task_hash}
-                whole = dataclasses.replace(record, result=result, task=record.task | {"members": members})
-                ids[task_hash] = self._write(whole, logged)
-        results.tag(self._database, [ids[task_hash] for task_hash in hashes.values()], self._tags)
-        return len(ids) - before
+            if (result := stored(task_hash)) is None:
+                if not is_upgrade and results.has_current(self._database, record):
+                    hidden.append(task.task)
+                result = self._write(record.rekeyed(task_hash, record.result["variant"], members=members), logged)
+                names = found.names.model, found.names.name, found.names.step
+                self._known.setdefault(task_hash, []).append(results.Imported(result, *names))
+                self._taken[result] = found
+                added += 1
+            ids.append(result)
+        results.tag(self._database, ids, self._tags)
+        if hidden:
+            self._notice(
+                f"{found.path} has {listed(hidden, 3)} for {label(*names)}, as an earlier import has. The older is "
+                "superseded, and shown only by `scores --all`.\n"
+                "If they are of different checkpoints, import their folders in one command, or name each with --model."
+            )
+        return added
 
-    def _check_name(self, path: Path, named: Checkpoint, result: Row) -> None:
+    def _stored(self, found: Found, record: Record, task_hash: str) -> int | None:
+        """Returns the result if it has been imported. One that was named less well then gets today's names."""
+        names, known = found.names, self._known.get(task_hash, [])
+        wanted = names.model, names.name, names.step
+        own_names = [names.run] if self._model else [names.run, found.file.name, *Path(found.file.name).parts]
+        for place, row in sorted(enumerate(known), key=lambda pair: pair[1][1:3] != wanted[:2]):
+            is_alike = row.model in own_names or row.model.startswith(f"{names.run}-")
+            is_vague = row.step is None or row.model == row.checkpoint or self._pattern
+            is_free = self._taken.get(row.id, found) is found
+            if row[1:3] == wanted[:2] or (is_alike and is_free and (is_vague or names.step is None)):
+                if row[1:] != wanted and found.is_told_apart and is_vague:
+                    results.move_imported(self._database, row.id, record)
+                    known[place] = results.Imported(row.id, *wanted)
+                self._taken[row.id] = found
+                return row.id
+        return None
+
+    def _check_name(self, found: Found) -> None:
         """Refuses to make one curve of two training runs. With --model, only this command's files are compared."""
+        names, path = found.names, found.model_path
         if self._model:
-            other = self._paths.setdefault(result["checkpoint"], named.path)
+            other = self._paths.setdefault(f"{names.model}@{names.name}", path)
         else:
-            earlier = results.imported_paths(self._database, named.model)
-            others = (other for other in earlier if not other.startswith(named.origin))
-            other = named.path if named.path in earlier else next(others, named.path)
-        if other != named.path:
+            earlier = results.imported_paths(self._database, names.model)
+            others = (other for other in earlier if not other.startswith(names.origin))
+            other = path if path in earlier else next(others, path)
+        if other != path:
             raise InputError(
-                f"{path}: {named.path} and {other} would both be {result['model']}.",
+                f"{found.path}: {path} and {other} would both be {names.model}.",
                 "Import it on its own, with --model: a new name, or the same if it is the same run.",
             )
 
-    def _samples(self, task: TaskResult) -> list[lm_eval_samples.LoggedSample]:
+    def _samples(self, found: Found, task: TaskResult) -> list[LoggedSample]:
         assert task.samples
         filters = list(dict.fromkeys(score.filter for score in task.scores))
         try:
+            if found.file.source == "lighteval":
+                return lighteval_details.read(task.samples)
             return lm_eval_samples.read(task.samples, filters, task.options.get("length"))
         except InputError as error:
             self._fail(error)
             return []
 
-    def _write(self, record: Record, logged: Sequence[lm_eval_samples.LoggedSample]) -> int:
+    def _write(self, record: Record, logged: Sequence[LoggedSample]) -> int:
         run = self._run  # Starting it makes the store's folder.
         result = record.result
         name = records.new_name(result["fingerprint"], result["task_hash"], ".parquet" if logged else ".json")
@@ -169,8 +223,9 @@ class Importer:
         if logged:
             names = shards.write(self._store, ((entry.sample, [0] * len(entry.responses)) for entry in logged))
             scores = record.scores
-            if "length" in result["options"] and (score := scores[0]).n is None:
-                scores = [dataclasses.replace(score, n=len(logged))]
+            # lighteval writes no count where a limit was set, and lm-eval none for one of RULER's lengths.
+            if "length" in result["options"] or result["source"] == "lighteval":
+                scores = [dataclasses.replace(score, n=score.n or len(logged)) for score in scores]
             record = dataclasses.replace(record, sealed=name, task=record.task | {"shards": names}, scores=scores)
             responses = [entry.responses for entry in logged]
             sealed.write(self._store, record, responses, [entry.marks for entry in logged])
@@ -186,6 +241,8 @@ def _search(path: Path, destination: Path) -> Iterator[Path]:
             yield path.parent
         elif path.suffix == ".jsonl":
             yield from sorted(path.parent.glob(f"*_{path.stem.rpartition('_')[2]}.json"))
+        elif path.suffix == ".parquet":
+            yield from itertools.islice(lighteval_details.results_of(path), 1)
         else:
             yield path
     for folder, children, names in os.walk(path):
@@ -198,11 +255,10 @@ def _search(path: Path, destination: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(names) if name.lower().endswith(".json") and name[0] != ".")
 
 
-def _records(file: ResultsFile, named: Checkpoint, content_hash: str, renamed: str | None) -> list[Record]:
+def _records(found: Found) -> list[Record]:
     """Makes records without samples. Their keys hash names, where a run's hash files, so that no run reuses them."""
-    model = renamed or named.model
-    checkpoint = model if named.name == named.model else named.name
-    shared: Row = {"model": model, "checkpoint": checkpoint, "step": named.step, "path": named.path}
+    file, model, checkpoint, content_hash = found.file, found.names.model, found.names.name, found.content_hash
+    shared: Row = {"model": model, "checkpoint": checkpoint, "step": found.names.step, "path": found.model_path}
     shared["source"] = file.source
     shared |= {"fingerprint": digest(["imported", model, checkpoint]), "engine_key": digest(file.engine)}
     shared |= {"window": None, "truncated": None, "capped": None, "finished_at": file.finished_at}

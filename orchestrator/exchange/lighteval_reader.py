@@ -2,11 +2,20 @@
 
 import contextlib
 import datetime
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from evalsweep.orchestrator.exchange.results_file import ResultsFile, TaskResult, count, read_scores, settings_key
+from evalsweep.orchestrator.exchange import lighteval_details
+from evalsweep.orchestrator.exchange.results_file import (
+    ResultsFile,
+    TaskResult,
+    count,
+    read_scores,
+    settings_key,
+    step_among,
+)
 from evalsweep.tasks.keys import digest
 
 _DEFINING_FIELDS = (
@@ -38,6 +47,13 @@ def read(path: Path, content: Mapping[str, Any], model: str | None) -> ResultsFi
     # `all` is a mean of whatever tasks one command happened to run.
     entries = {key: entry for key, entry in content["results"].items() if key != "all"}
     by_key = {key: _result(key, entry, content.get("config_tasks") or {}, shared) for key, entry in entries.items()}
+    details, seen = lighteval_details.find(path, str(name)), set()
+    for key, result in by_key.items():
+        result.samples = details.get(lighteval_details.task_key(key))
+        # Older keys end in a switch for dropping examples, so two may differ in nothing that is read here.
+        if (identity := repr((result.definition, result.options))) in seen:
+            result.definition = [*result.definition, key]
+        seen.add(identity)
     results = [result for key, result in by_key.items() if result.scores and ":_average" not in key]
     for group in (result for key, result in by_key.items() if ":_average" in key):
         group.task = group.task.removesuffix(":_average")
@@ -49,8 +65,13 @@ def read(path: Path, content: Mapping[str, Any], model: str | None) -> ResultsFi
             results.append(group)
     dtype = str(config.get("dtype") or general.get("model_dtype") or "").removeprefix("torch.") or None
     engine = {"engine": "lighteval", "dtype": dtype, "tool": "lighteval"}
-    engine["settings"] = settings_key(config, ("model_name", "dtype", "generation_parameters", "system_prompt"))
-    return ResultsFile("lighteval", str(name), config.get("revision"), engine, _finished_at(path), results)
+    elsewhere = ("model_name", "subfolder", "dtype", "generation_parameters", "system_prompt")
+    engine["settings"] = settings_key(config, elsewhere)
+    # Older files may give a branch in place of the commit, and nanotron's have the trainer's whole config.
+    branch = sha if not re.fullmatch("[0-9a-f]{40}", sha := str(general.get("model_sha") or "")) else None
+    revision = str(config.get("subfolder") or config.get("revision") or branch or "") or None
+    step = step_among((general.get("config") or {}).get("general") or {})
+    return ResultsFile("lighteval", str(name), revision, engine, _finished_at(path), results, step)
 
 
 def _result(key: str, entry: Mapping[str, Any], configs: Mapping[str, Any], shared: Mapping[str, Any]) -> TaskResult:

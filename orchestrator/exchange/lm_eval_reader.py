@@ -6,11 +6,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from evalsweep.orchestrator.exchange.results_file import ResultsFile, TaskResult, count, read_scores, settings_key
+from evalsweep.orchestrator.exchange.results_file import (
+    STEP_SETTINGS,
+    ResultsFile,
+    TaskResult,
+    count,
+    read_scores,
+    settings_key,
+    step_among,
+)
 from evalsweep.tasks.keys import digest
 from evalsweep.tasks.scores import Score, number
 
-_MODEL_ARGUMENTS = ("peft", "delta", "lora_local_path", "gguf_file", "pretrained", "model", "path", "engine")
+_MODEL_ARGUMENTS = ("peft", "delta", "lora_local_path", "gguf_file", "pretrained", "model", "path", "engine", "load")
+_OF_THE_CHECKPOINT = (*_MODEL_ARGUMENTS, "subfolder", *STEP_SETTINGS)
 
 
 def recognises(content: Mapping[str, Any]) -> bool:
@@ -27,14 +36,17 @@ def read(path: Path, content: Mapping[str, Any], model: str | None) -> ResultsFi
     release = "0.4" if is_recent else "0.3"
     dtype = config.get("model_dtype") or arguments.get("dtype") or ""
     engine = {"engine": str(config.get("model") or "unknown"), "dtype": str(dtype).removeprefix("torch.") or None}
+    revisions = (arguments.get("subfolder"), arguments.get("revision"), config.get("model_revision"))
+    metadata = (task.get("metadata") for task in (content.get("configs") or {}).values())
     return ResultsFile(
         source=f"lm-eval {content.get('lm_eval_version') or release}",
         name=str(name),
-        revision=str(arguments.get("revision") or config.get("model_revision") or "") or None,
+        revision=next((str(revision) for revision in revisions if revision), None),
         engine=engine
-        | {"tool": f"lm-eval {release}", "settings": settings_key(arguments, (*_MODEL_ARGUMENTS, "dtype"))},
+        | {"tool": f"lm-eval {release}", "settings": settings_key(arguments, (*_OF_THE_CHECKPOINT, "dtype"))},
         finished_at=number(content.get("date")) or path.stat().st_mtime,
         results=list(_Parser(path, content, arguments).results()),
+        step=step_among(arguments, *filter(None, metadata)),
     )
 
 
@@ -85,7 +97,9 @@ class _Parser:
         n, total = count(sizes.get("effective")), count(sizes.get("original"))
         # lm-eval copies the model's arguments into each task's metadata.
         metadata = {
-            key: value for key, value in (task_config.get("metadata") or {}).items() if key not in self._arguments
+            key: value
+            for key, value in (task_config.get("metadata") or {}).items()
+            if key not in (*self._arguments, *STEP_SETTINGS)
         }
         metadata.pop("max_seq_lengths", None)
         # It writes a function as its source, or as an address in memory.

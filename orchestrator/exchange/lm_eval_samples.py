@@ -2,23 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from evalsweep.orchestrator.exchange.results_file import LoggedSample
 from evalsweep.tasks.errors import InputError, summarise
 from evalsweep.tasks.requests import Request, Response
 from evalsweep.tasks.samples import Sample, freeze
 from evalsweep.tasks.scores import plain
 
 _FIELDS = {"doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter", "metrics"}
-
-
-@dataclass(slots=True)
-class LoggedSample:
-    sample: Sample
-    responses: list[Response]
-    marks: dict[str, Any] = field(default_factory=dict)
 
 
 def read(path: Path, filters: list[str], length: int | None) -> list[LoggedSample]:

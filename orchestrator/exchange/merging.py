@@ -1,7 +1,6 @@
 """Merges another store's results into this one, with their samples, tags and runs."""
 
 import contextlib
-import dataclasses
 import functools
 import re
 import shutil
@@ -14,16 +13,22 @@ from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.records import Record
 from evalsweep.orchestrator.store.responses import Scope
+from evalsweep.orchestrator.text import label, listed
 from evalsweep.tasks.errors import InputError
 
 _FILE = re.compile(r"(results|shards)/[0-9a-f]+/[0-9a-f-]+\.(parquet|json)")
 
 
 def merge(
-    database: Database, folder: Path, tags: Sequence[str], on_error: Callable[[InputError], None]
+    database: Database,
+    folder: Path,
+    tags: Sequence[str],
+    on_error: Callable[[InputError], None],
+    notice: Callable[[str], None],
 ) -> tuple[int, int]:
     """Returns how many results were added, and how many were here already."""
     added = known = 0
+    contested = []
     with contextlib.closing(Database(folder)) as source:
         ids = results.recorded(database)
         source_tags = results.tags_by_result(source)
@@ -41,11 +46,18 @@ def merge(
                 except InputError as error:
                     on_error(error)
                     continue
-                record = dataclasses.replace(record, result=record.result | {"path": row.path})
+                record = record.named_as(row)
                 outdated = not row.is_current or results.has_newer(database, record, or_as_new=not record.sealed)
+                if row.is_current and results.has_current(database, record):
+                    contested.append(label(row.model, row.checkpoint, row.step))
                 ids[row.record] = results.add(database, record, copied_run(row.run_id), outdated=outdated)
                 added += 1
             results.tag(database, [ids[row.record]], [*source_tags.get(row.id, ()), *tags])
+    if contested:
+        notice(
+            f"both stores have results for {listed(list(dict.fromkeys(contested)), 3)} on the same tasks. "
+            "The older ones are superseded, and shown only by `scores --all`."
+        )
     return added, known
 
 

@@ -8,8 +8,11 @@ from typing import Any
 
 from evalsweep.tasks.keys import digest
 from evalsweep.tasks.redaction import is_secret, redact
+from evalsweep.tasks.requests import Response
+from evalsweep.tasks.samples import Sample
 from evalsweep.tasks.scores import Score, number
 
+STEP_SETTINGS = ("step", "global_step", "ckpt_step", "iteration")
 _NEUTRAL = re.compile(
     r"batch|device|parallel|gpu|revision|trust_remote|cache_dir|use_cache|^tokenizer$|url|concurrent|retries|max_num"
 )
@@ -30,6 +33,14 @@ class TaskResult:
     members: list["TaskResult"] = field(default_factory=list)
     total: int | None = None
     samples: Path | None = None
+    """This file of the other tool's has its samples."""
+
+
+@dataclass(slots=True)
+class LoggedSample:
+    sample: Sample
+    responses: list[Response]
+    marks: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +53,8 @@ class ResultsFile:
     engine: dict[str, Any]
     finished_at: float
     results: list[TaskResult]
+    step: int | None = None
+    """It is set where the file has a setting for the step."""
 
 
 def read_scores(entry: Mapping[str, Any], n: int | None, directions: Mapping[str, Any]) -> Iterator[Score]:
@@ -63,6 +76,11 @@ def settings_key(settings: Mapping[str, Any], without: Collection[str]) -> str:
     """Hashes the settings that may change numbers. Only the hash is kept, since any of them could hold a secret."""
     kept = {name: str(value) for name, value in redact(settings).items() if name not in without and value is not None}
     return digest({name: text for name, text in kept.items() if not _NEUTRAL.search(name) and not is_secret(name)})
+
+
+def step_among(*settings: Mapping[str, Any]) -> int | None:
+    values = (str(own[name]) for own in settings for name in STEP_SETTINGS if name in own)
+    return next((int(value) for value in values if re.fullmatch(r"[0-9]{1,15}", value)), None)
 
 
 def count(value: Any) -> int | None:

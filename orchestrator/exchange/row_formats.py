@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, TextIO
 
+from evalsweep.orchestrator.text import printable
+
 
 def write_json(stream: TextIO, rows: Iterable[Mapping[str, Any]]) -> None:
     stream.write("[")
@@ -15,10 +17,16 @@ def write_json(stream: TextIO, rows: Iterable[Mapping[str, Any]]) -> None:
 
 def write_csv(stream: TextIO, rows: Iterable[Mapping[str, Any]]) -> None:
     writer = csv.writer(stream)
+    # A file or a pipe gets control characters as they are.
+    cell = _printable_cell if stream.isatty() else _cell
     for number, row in enumerate(rows):
         if not number:
-            writer.writerow(map(_cell, row))
-        writer.writerow(map(_cell, row.values()))
+            writer.writerow(map(cell, row))
+        writer.writerow(map(cell, row.values()))
+
+
+def _printable_cell(value: Any) -> Any:
+    return _cell(printable(value) if isinstance(value, str) else value)
 
 
 def _cell(value: Any) -> Any:

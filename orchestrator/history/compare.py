@@ -40,8 +40,9 @@ def compare(
         raise InputError("compare takes two checkpoints, or one with --against previous or best.", "Name one of these.")
     if not margin >= 0:
         raise InputError(f"the margin cannot be {margin}.", "Give the loss to tolerate, such as 0.01.")
-    candidate = matching.scores_of(database, a if b is None else b, wanted)
-    baseline = [] if b is None else matching.scores_of(database, a, wanted)
+    sides = [matching.all_scores_of(database, name, wanted) for name in (a, b) if name is not None]
+    candidate = [row for row in sides[-1] if row["value"] is not None]
+    baseline = [] if b is None else [row for row in sides[0] if row["value"] is not None]
     if against:
         pairs = matching.earlier_pairs(database, candidate, against, wanted) if candidate else []
         other = f"{'an earlier' if against == 'previous' else 'another'} checkpoint on the same engine"
@@ -54,11 +55,21 @@ def compare(
     if wanted.tasks:
         slower = (row for row in comparison.rows if series.sign(row) * row["difference"] < -margin)
         comparison.undecided.extend(row["task"] for row in slower if series.is_speed(row))
-    baseline = matching.previous(database, candidate, wanted) if against else baseline
+    if against:
+        baseline = matching.previous(database, candidate, wanted)
+    if undefined := sorted(set().union(*(matching.undefined(rows, wanted) for rows in sides))):
+        comparison.notices.append(f"a score is n/a, and cannot be judged: {listed(undefined)}.")
+        comparison.undecided.extend(undefined)
+    # Where neither side has a task's result, only the run that failed on it knows that there was such a task.
+    if not wanted.tasks and (owing := queries.unfinished(database, [rows[0] for rows in (*sides, baseline) if rows])):
+        comparison.notices.append(f"the last run of {owing[0]} left results missing. `evalsweep status` says which.")
+        comparison.undecided.append(f"what {owing[0]} lacks")
     # A result that the candidate lacks may be one whose evaluation failed.
     settings = set(map(matching.task_settings, candidate))
     origins = {row["source"] is None for row in candidate}  # Imported and computed results are owed separately.
     expected = (row for row in matching.leading(baseline, wanted) if (row["source"] is None) in origins)
+    variants = {row["variant"] for row in candidate}
+    expected = (row for row in expected if row["variant"] not in variants)
     lacking = {
         row["task"] for row in expected if matching.task_settings(row) not in settings and not series.is_speed(row)
     }

@@ -20,6 +20,20 @@ _QUESTION = itemgetter("task", "length", "metric", "filter")
 
 
 def scores_of(database: Database, name: str, wanted: Filter) -> list[Row]:
+    """Returns the wanted scores that have a value."""
+    return [row for row in all_scores_of(database, name, wanted) if row["value"] is not None]
+
+
+def undefined(rows: Sequence[Row], wanted: Filter) -> set[str]:
+    """Returns the tasks whose deciding score has no value. Another of their metrics is no stand-in for it."""
+    deciding = (
+        series.leading(scores, wanted.metrics)[0] if wanted.metrics else min(scores, key=lambda row: -series.sign(row))
+        for scores in series.grouped(rows, itemgetter("id")).values()
+    )
+    return {row["task"] for row in deciding if row["value"] is None and row["metric"] != "bypass"}
+
+
+def all_scores_of(database: Database, name: str, wanted: Filter) -> list[Row]:
     """Returns the wanted scores of one checkpoint, or of a model that has only one."""
     rows = queries.scores(database, dataclasses.replace(wanted, checkpoints=[name]))
     rows = rows or queries.scores(database, dataclasses.replace(wanted, checkpoints=(), models=[name]))
@@ -31,7 +45,7 @@ def scores_of(database: Database, name: str, wanted: Filter) -> list[Row]:
     if len(checkpoints) > 1:
         names = [f"{model}@{checkpoint}" for model, checkpoint in checkpoints]
         raise InputError(f"{name} could be any of {listed(names)}.", "Name one as MODEL@STEP.")
-    return [row for row in rows if row["value"] is not None]
+    return rows
 
 
 def leading(rows: Sequence[Row], wanted: Filter) -> list[Row]:

@@ -1,9 +1,11 @@
 """Gives notice of what may be a mistake, but is not certain enough to refuse."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
+from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.store import results, sightings
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.sweep.spec import Sweep
@@ -33,3 +35,21 @@ def notices(
     lost = [gap for gap in gaps if gap["state"] == "lost" and (gap["model"], gap["checkpoint"]) not in present]
     if labels := [label(gap["model"], gap["checkpoint"], gap["step"]) for gap in lost]:
         yield f"an earlier run left gaps that cannot be filled, since the checkpoints are gone: {listed(labels)}."
+
+
+def unused_options(jobs: Sequence[Job]) -> Iterator[str]:
+    """Yields one notice for each option and reason, however many tasks and checkpoints it concerns."""
+    places: dict[tuple[str, str], tuple[dict[str, None], dict[str, None]]] = {}
+    for job in jobs:
+        for planned in job.results:
+            for flag_and_reason in planned.prepared.unused.items() if planned.prepared else ():
+                tasks, models = places.setdefault(flag_and_reason, ({}, {}))
+                tasks[planned.task.name] = models[job.checkpoint.model] = None
+    for (flag, reason), (tasks, models) in places.items():
+        yield f"{flag} has no effect on {listed(list(tasks), 3)} for {listed(list(models), 3)}: {reason}."
+
+
+def undefined_scores(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    undefined = (row for row in rows if row["value"] is None and row["metric"] != "bypass")
+    if names := list(dict.fromkeys(f"{row['task']}'s {row['metric']}" for row in undefined)):
+        yield f"some scores are undefined, and shown as n/a: {listed(names, 3)}.\n`evalsweep samples` has each mark."

@@ -23,7 +23,7 @@ from evalsweep.orchestrator.text import relative
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.keys import digest
 from evalsweep.workers.checkpoint.files import Digest
-from evalsweep.workers.checkpoint.weights import check_adapter, check_filled, tensor_sizes
+from evalsweep.workers.checkpoint.weights import check_adapter, check_filled, tensor_sizes, wrapper_of
 from evalsweep.workers.engines.llamacpp import BINARY
 from evalsweep.workers.engines.servers.served import KOBOLD, LLAMA, Served
 
@@ -61,6 +61,7 @@ class Inspector:
         if layout.adapter and not facts.has_experts:
             check_adapter(layout.adapter.tensors, facts.tensors)
         job = Job(checkpoint, arguments, layout, digests, facts, tokenizer, serving)
+        job.wrapper = wrapper_of(sizes, facts.tensors, facts.prefix)
         header = None
         if checkpoint.kind == "gguf" or (checkpoint.kind == "irpa" and not serving):
             header = self._preparer.header(layout)
@@ -70,8 +71,10 @@ class Inspector:
         elif checkpoint.kind == "folder" and not facts.dtype and arguments.dtype == "auto":
             job.facts = dataclasses.replace(facts, dtype=self._dtype_of_weights(job))
         window_of(arguments, job.facts)
-        if source := layout.borrowed_tokenizer:
-            self._notice(relative(f"checkpoints of {checkpoint.model} that have no tokenizer use that of {source}."))
+        for text in layout.notices:
+            self._notice(relative(text))
+        if arguments.add_bos_token is not None and job.facts.add_bos_token is None:
+            self._notice(f"add_bos_token has no effect on {checkpoint.model}, since it changes none of its tokens.")
         return job
 
     def _dtype_of_weights(self, job: Job) -> str | None:

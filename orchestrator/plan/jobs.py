@@ -66,6 +66,8 @@ class Job:
     results: list[PlannedResult] = field(default_factory=list)
     """Every group follows its members."""
     engine: EngineChoice = field(init=False)
+    wrapper: str = ""
+    """Its tensors' names have this prefix, such as torch.compile's `_orig_mod.`."""
     originals: dict[str, tuple[File, Stamp]] = field(default_factory=dict)
     """For each file that is staged, it has the original, and the stamp that this had just afterwards."""
 
@@ -126,7 +128,7 @@ class Job:
 
     @property
     def needs_transformers(self) -> bool:
-        return self.layout.needs_transformers or self.facts.quantization == BITSANDBYTES
+        return self.layout.needs_transformers or self.facts.quantization == BITSANDBYTES or bool(self.wrapper)
 
     def names(self) -> dict[str, Any]:
         """Returns what each of its results is stored under."""
@@ -141,6 +143,11 @@ class Job:
 
     def choose_engine(self, name: str, longest: int) -> None:
         """`longest` is the most tokens that any request takes, with its answer."""
+        if self.wrapper and name == "vllm":
+            raise InputError(
+                f"its tensors' names have the prefix {self.wrapper} which vLLM does not take off.",
+                "Use --engine hf, or save the model without its wrapper.",
+            )
         given = name, self.arguments, self.facts, longest, self.layout.adapter, self.serving
         self.engine = choose_engine(*given, has_tokenizer=bool(self.layout.tokenizer))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
 from evalsweep.orchestrator.cluster import Cluster
 from evalsweep.orchestrator.outcome import Problems
-from evalsweep.orchestrator.plan import corrections, precision
+from evalsweep.orchestrator.plan import advice, corrections, precision
 from evalsweep.orchestrator.plan.engine_choice import engine_name, window_of
 from evalsweep.orchestrator.plan.inspection import Inspector
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult, about
@@ -71,6 +71,8 @@ class Planner:
             counts = [engine_class(job.engine.name).workers(job.arguments.engine_args) or 0 for job in jobs]
             self._cluster.plan_workers(self._gpus_each(jobs), max(counts) if all(counts) else None)
         self._warn(jobs)
+        for text in advice.unused_options(jobs):
+            self._notice(text)
         # Models take turns, but only with those that can share a live engine.
         setups = {key: place for place, key in enumerate(dict.fromkeys(job.setup_key for job in jobs))}
         return sorted(jobs, key=lambda job: (setups[job.setup_key], turns[job]))
@@ -169,9 +171,7 @@ class _ResultPlanner:
                 prepared = self._preparer.prepare(
                     task, definition_hash, self._options, job.tokenizer, window, job.limits
                 )
-                self._made[task.name] = PlannedResult(
-                    task, prepared.task_hash, prepared.variant, prepared.options, prepared
-                )
+                self._made[task.name] = PlannedResult(task, *prepared.keys, prepared.options, prepared)
             except Unsuited as refusal:
                 self._problems.add(refusal.prefixed(f"{job.checkpoint.label} cannot take {task.name}: "))
                 self._made[task.name] = None

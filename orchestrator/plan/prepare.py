@@ -11,13 +11,14 @@ from typing import Any
 
 from evalsweep.orchestrator.plan.limits import Limits
 from evalsweep.orchestrator.plan.probe import TokenizerSource
+from evalsweep.orchestrator.plan.scoring_files import Hashes, covering
 from evalsweep.orchestrator.store import shards
 from evalsweep.orchestrator.task_process import forked
 from evalsweep.tasks.definitions import Group, Task
 from evalsweep.tasks.errors import InputError, Unsuited
 from evalsweep.tasks.harness.lengths import takes_lengths
 from evalsweep.tasks.keys import canonical, digest
-from evalsweep.tasks.options import Options
+from evalsweep.tasks.options import Options, as_asked
 from evalsweep.tasks.prompting import ModelInterface
 from evalsweep.tasks.samples import Sample
 from evalsweep.workers.encoding import Encoder, fit
@@ -52,10 +53,19 @@ class Prepared:
     """This many samples have a prompt that was cut."""
     window: int | None
     """The window is set only if it changed a request."""
+    unused: dict[str, str]
+    """It says of each flag or metric that has no effect why that is."""
+    scoring_files: Hashes = dataclasses.field(default_factory=dict)
+    """A user's task reads these when it is scored. `task_hash` and `variant` do not cover them, but `keys` do."""
 
     @property
     def code(self) -> str:
-        return code_of(self.definition, self.side_files)
+        return covering(code_of(self.definition, self.side_files), self.scoring_files)
+
+    @property
+    def keys(self) -> tuple[str, str]:
+        """Returns the task hash and the variant under which its results are stored."""
+        return covering(self.task_hash, self.scoring_files), covering(self.variant, self.scoring_files)
 
 
 def code_of(definition: str, side_files: dict[str, str]) -> str:
@@ -119,6 +129,7 @@ class Prepare:
             definition=self.definition,
             side_files=side_files,
             window=self.window if changed else None,
+            unused=rendered.unused,
             data=rendered.data,
             options=rendered.options,
             total=rendered.total,
@@ -165,7 +176,7 @@ def task_hash(definition: str, samples: Sequence[Sample]) -> str:
 
 
 def variant(code: str, data: str, options: dict[str, Any]) -> str:
-    return digest([code, data, options])
+    return digest([code, data, as_asked(options)])
 
 
 def group_keys(group: Group, members: Sequence[tuple[str, str]]) -> tuple[str, str]:

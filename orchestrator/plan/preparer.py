@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 from evalsweep.orchestrator.checkpoints.headers import Header, ReadGguf, ReadIrpa
 from evalsweep.orchestrator.checkpoints.layout import Layout
+from evalsweep.orchestrator.plan import scoring_files
 from evalsweep.orchestrator.plan.corrections import TEKKEN
 from evalsweep.orchestrator.plan.engine_choice import Arguments
 from evalsweep.orchestrator.plan.limits import Limits
 from evalsweep.orchestrator.plan.prepare import REVISION, Prepare, Prepared
 from evalsweep.orchestrator.plan.probe import Facts, Probe, TokenizerSource
-from evalsweep.orchestrator.store import parquet, shards
+from evalsweep.orchestrator.store import parquet, results, shards
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.task_process import Call, CallFailed, TaskProcess
 from evalsweep.tasks.catalog import is_user_defined
@@ -59,14 +60,17 @@ class Preparer:
         tokenizer = digest([{name: small[name] for name in layout.tokenizer}, arguments.trust_remote_code])
         overrides = arguments.engine_args.get("hf_overrides", {})
         versions = [Facts.__slots__, REVISION, version("transformers")]
-        key = digest(["facts", *versions, small, tokenizer, arguments.add_bos_token, without_secrets(overrides)])
+        may_grow = layout.adapter is not None and not layout.adapter.is_plain
+        settings = [arguments.add_bos_token, without_secrets(overrides), may_grow]
+        key = digest(["facts", *versions, small, tokenizer, *settings])
         if key not in self._facts:
             if (remembered := self._memory.recall(key)) is not None:
                 self._facts[key] = Facts(**remembered)
             else:
                 self._announce("reading the tokenizer")
                 source = TokenizerSource(layout.small, key, arguments.trust_remote_code, None)
-                self._facts[key] = self._run(Probe(source, arguments.add_bos_token, overrides), "it could not be read")
+                probe = Probe(source, arguments.add_bos_token, overrides, may_grow)
+                self._facts[key] = self._run(probe, "it could not be read")
                 self._memory.remember(key, dataclasses.asdict(self._facts[key]))
         facts = self._facts[key]
         shared = digest([tokenizer, facts.model_type, *([TEKKEN] if facts.misread_tekken else [])])
@@ -90,10 +94,22 @@ class Preparer:
         seen = (id(task), repr(options), tokenizer.key, tokenizer.add_bos_token, window, limits)
         if seen not in self._prepared:
             call = Prepare(task, definition, options, tokenizer, window, self._data_dir, self._store, limits)
-            self._prepared[seen] = self._recall_or_prepare(call)
+            found = self._recall_or_prepare(call)
+            if isinstance(found, Prepared) and scoring_files.may_have(task):
+                found = dataclasses.replace(found, scoring_files=self._scoring_files(task, found))
+            self._prepared[seen] = found
         if isinstance(prepared := self._prepared[seen], Unsuited):
             raise prepared.with_traceback(None)
         return prepared
+
+    def _scoring_files(self, task: Task, prepared: Prepared) -> scoring_files.Hashes:
+        paths = scoring_files.recall(self._memory, task)
+        if paths is None and (record := results.record_of(self._memory.database, task.name, prepared.task_hash)):
+            call = scoring_files.FindScoringFiles(self._store, task, record, list(prepared.side_files))
+            with contextlib.suppress(InputError, CallFailed):  # Its file may be damaged. The scores then stand.
+                paths = self._process.submit(call).result()
+                scoring_files.remember(self._memory, task, paths)
+        return scoring_files.hashes(paths or (), self._memory)
 
     def _recall_or_prepare(self, call: Prepare) -> Prepared | Unsuited:
         task, tokenizer = call.task, call.tokenizer

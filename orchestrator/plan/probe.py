@@ -98,6 +98,8 @@ class Probe:
     tokenizer: TokenizerSource
     add_bos_token: bool | None
     overrides: Mapping[str, Any]
+    may_grow: bool = False
+    """An adapter may bring the embeddings of more tokens than its base has."""
 
     def run(self) -> Facts:
         with _linked(self.tokenizer.files) as folder:
@@ -142,7 +144,7 @@ class Probe:
         if len(tokenizer) <= len(tokenizer.all_special_ids) or not encoded[_SOME_TEXT]:
             raise InputError("its tokenizer is empty.", "Name another with --tokenizer.")
         vocabulary = getattr(text, "vocab_size", None) or len(tokenizer)
-        if tokenizer.vocab_size > vocabulary:
+        if tokenizer.vocab_size > vocabulary and not self.may_grow:
             raise InputError(
                 f"its tokenizer has {tokenizer.vocab_size:,} tokens, but the model has {vocabulary:,}.",
                 "Name the model's own with --tokenizer.",

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from evalsweep.orchestrator.checkpoints import ordering
 from evalsweep.orchestrator.checkpoints.discovery import (
     Checkpoint,
     NothingThere,
@@ -62,6 +63,10 @@ class Entry:
             if not kept:
                 raise
             found = []
+        if self.spec.convert and found and not any(checkpoint.distributed_format for checkpoint in found):
+            notice(f"--convert has no effect on {self.spec.path}, which can be loaded as it is.")
+        for text in ordering.notices(found) if found else ():
+            notice(text)
         if kept:
             found = list({(checkpoint.model, checkpoint.name): checkpoint for checkpoint in (*found, *kept)}.values())
             found.sort(key=Checkpoint.place)
@@ -70,7 +75,10 @@ class Entry:
             has = (
                 f"has the steps {min(steps)} to {max(steps)}" if steps else "has no checkpoint with a step in its name"
             )
-            raise NothingThere(f"{self.spec.path} {has}, and none is picked.", "Change --steps or --every.")
+            raise NothingThere(
+                f"{self.spec.path} {has}, and none is picked.",
+                "Change --steps or --every." if steps else "Give --step-pattern, or leave out --steps.",
+            )
         for _, of_model in itertools.groupby(picked, key=lambda checkpoint: checkpoint.model):
             for turn, checkpoint in enumerate(by_halves(list(of_model))):
                 yield Candidate(checkpoint, self.arguments, self._settings, turn)
@@ -88,6 +96,11 @@ class Selection:
         self.leaves = [task for _, definition in named for task in leaves(definition)]
         for task in self.leaves:
             check_supported(task, allow_code_execution=sweep.allow_code_execution)
+        reading = {name for spec in sweep.tasks for name, value in file_options(sweep, spec).items() if value}
+        if reading and not any(task.setting("questions") for task in self.leaves):
+            self.notices.append(
+                f"--{min(reading).replace('columns', 'column')} has no effect: no task is a file of questions."
+            )
         self.entries = [Entry(spec) for spec in checkpoint_entries(sweep)]
         if any(entry.spec.lengths for entry in self.entries) and not any(map(takes_lengths, self.leaves)):
             raise InputError("--lengths is for RULER's tasks, and there is none.", "Add one, or leave it out.")

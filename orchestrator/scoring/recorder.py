@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evalsweep.orchestrator.outcome import Problems
+from evalsweep.orchestrator.plan import scoring_files
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult
 from evalsweep.orchestrator.plan.pending import has_names_of
-from evalsweep.orchestrator.scoring.scorer import Scored, ScoreGroup, ScoreTask, WarmScorer
+from evalsweep.orchestrator.plan.prepare import group_keys
+from evalsweep.orchestrator.scoring.scorer import Scored, ScoreGroup, ScoreTask, Sealed, WarmScorer
 from evalsweep.orchestrator.store import records, results, sealed
 from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.store.records import Record
 from evalsweep.orchestrator.store.responses import Scope
 from evalsweep.orchestrator.task_process import Call, CallFailed, TaskProcess
@@ -25,7 +28,9 @@ class JobResults:
 
     job: Job
     ids: dict[tuple[str, str], int] = field(default_factory=dict)
-    """It has the id of each stored result, under its task hash and variant."""
+    """It has the id of each stored result, under its planned task hash and variant."""
+    stored_keys: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)
+    """It has the keys that each new result got, under those planned. They differ if scoring read files unforeseen."""
     scoring: int = 0
     averaged: set[PlannedResult] = field(default_factory=set)
     """These groups have been sent to the scorer."""
@@ -107,15 +112,19 @@ class Recorder:
         job_results, planned = ended.results, ended.planned
         job_results.scoring -= 1
         try:
-            scored: Record | Scored = ended.future.result()
+            scored: Sealed | Scored = ended.future.result()
         except (CallFailed, InputError) as error:
             self._problems.add(_not_scored(job_results.job, planned, error), of_input=False)
             return
-        if isinstance(scored, Record):
-            self._add(job_results, planned, scored, sealed.read_keys(self._database.folder / scored.name))
+        if scored.caveat:
+            self._notice(scored.caveat)
+        if isinstance(scored, Sealed):
+            assert isinstance(planned.task, Task)
+            # First, so that no kill can leave a result whose files are unknown.
+            if scoring_files.may_have(planned.task):
+                scoring_files.remember(Memory(self._database), planned.task, scored.scoring_files)
+            self._add(job_results, planned, scored.record, sealed.read_keys(self._database.folder / scored.record.name))
         else:
-            if scored.caveat:
-                self._notice(scored.caveat)
             self._add_without_responses(job_results, planned, scored)
         self._average_groups(job_results)
 
@@ -124,8 +133,11 @@ class Recorder:
 
     def _add_without_responses(self, job_results: JobResults, planned: PlannedResult, scored: Scored) -> None:
         """Stores a group's average, or a copy's result, whose responses are in another result's file."""
-        job = job_results.job
-        record = scored.fill(_blank(job, planned), records.new_name(job.fingerprint, planned.task_hash, ".json"))
+        job, blank = job_results.job, _blank(job_results.job, planned)
+        if isinstance(planned.task, Group):
+            members = [job_results.stored_keys.get(member.keys, member.keys) for member in planned.members]
+            blank = blank.rekeyed(*group_keys(planned.task, members), members=[task_hash for task_hash, _ in members])
+        record = scored.fill(blank, records.new_name(job.fingerprint, blank.result["task_hash"], ".json"))
         records.write(self._database.folder, record)
         self._add(job_results, planned, record, ())
 
@@ -133,6 +145,7 @@ class Recorder:
         outdated = job_results.is_outdated(planned.variant)
         result = results.add(self._database, record, self._run_id, keys, outdated=outdated)
         job_results.ids[planned.keys] = result
+        job_results.stored_keys[planned.keys] = record.result["task_hash"], record.result["variant"]
         self._fresh.append(result)
 
     def _average_groups(self, job_results: JobResults) -> None:

@@ -1,8 +1,6 @@
 """Scores stored responses again by their tasks' present definitions. It needs no checkpoint, dataset or engine."""
 
 import contextlib
-import dataclasses
-import itertools
 import sys
 import tempfile
 from collections import defaultdict
@@ -12,10 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator.outcome import Problems
+from evalsweep.orchestrator.plan import scoring_files
 from evalsweep.orchestrator.plan.prepare import code_of, group_keys, task_hash, variant
-from evalsweep.orchestrator.scoring.scorer import Scored, ScoreGroup, score_in_time
-from evalsweep.orchestrator.store import records, results, sealed, shards
+from evalsweep.orchestrator.plan.scoring_files import covering
+from evalsweep.orchestrator.scoring.scorer import Scored, ScoreGroup, score_in_time, score_watched
+from evalsweep.orchestrator.store import records, results, sealed
 from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.store.records import Record
 from evalsweep.orchestrator.task_process import CallFailed, TaskProcess
 from evalsweep.orchestrator.text import label
@@ -75,8 +76,7 @@ class Rescorer:
         self, row: Any, named: Sequence[Task | Group], known: dict[str, Any], present: dict[str, tuple[int, Record]]
     ) -> None:
         store = self._database.folder
-        old = records.read(store, row.record)
-        old = dataclasses.replace(old, result=old.result | {"path": row.path})
+        old = records.read(store, row.record).named_as(row)
         lengths = [row.options["length"]] if "length" in row.options else None
         candidates = [sized for definition in named for sized in at_lengths(definition, lengths)]
         new = None
@@ -88,8 +88,12 @@ class Rescorer:
             )
             if (task := next(tasks, None)) is None:
                 raise InputError(_ASKS_OTHERWISE, "Run the sweep again.")
-            call = RescoreTask(store, task, old, {*known, *present}, self._timeout)
-            self._hashes[row.task_hash], new = self._process.submit(call).result()
+            memory, is_watched = Memory(self._database), scoring_files.may_have(task)
+            paths = scoring_files.recall(memory, task) if is_watched else []
+            call = RescoreTask(store, task, old, {*known, *present}, paths, self._timeout)
+            self._hashes[row.task_hash], new, paths = self._process.submit(call).result()
+            if is_watched:
+                scoring_files.remember(memory, task, paths)
         now = self._hashes[row.task_hash]
         if new:
             self.added.append(results.add(self._database, new, self._run))
@@ -124,18 +128,13 @@ class Rescorer:
         }
         scored = self._process.submit(ScoreGroup(group, parts, self._timeout)).result()
         name = records.new_name(old.result["fingerprint"], new_hash, ".json")
-        new = scored.fill(_rekeyed(old, new_hash, new_variant, definition=group.digest(), members=hashes), name)
+        new = scored.fill(old.rekeyed(new_hash, new_variant, definition=group.digest(), members=hashes), name)
         records.write(self._database.folder, new)
         return new
 
 
 def _series(row: Any) -> tuple[str, ...]:
     return row.model, row.checkpoint, row.engine_key, row.task, repr(row.options)
-
-
-def _rekeyed(old: Record, new_hash: str, new_variant: str, **task: Any) -> Record:
-    result = old.result | {"task_hash": new_hash, "variant": new_variant}
-    return dataclasses.replace(old, result=result, task=old.task | task)
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,41 +144,45 @@ class RescoreTask:
     old: Record
     known: Collection[str]
     """The checkpoint already has a result for these task hashes."""
+    scoring_paths: list[str] | None
+    """The task is known to read these when it is scored. If that is unknown, it is scored to find out."""
     timeout: float
 
-    def run(self) -> tuple[str, Record | None]:
+    def run(self) -> tuple[str, Record | None, list[str]]:
+        """Returns the present task hash, the new result if there is one, and the files that scoring reads."""
         return score_in_time(self.timeout, self.task.name, self._rescore)
 
-    def _rescore(self) -> tuple[str, Record | None]:
-        from evalsweep.tasks.harness.scoring import score_task
-
-        old, options = self.old, self.old.result["options"]
-        samples = [sample for shard in old.task["shards"] for sample, _ in shards.read_samples(self.store, shard)]
-        code = self._code(thaw(samples[0].doc), samples[0].requests[0].prompt)
-        if (new_hash := task_hash(code, samples)) in self.known:
-            return new_hash, None
-        stream = sealed.read_responses(self.store / str(old.sealed))
-        responses = [list(itertools.islice(stream, len(sample.requests))) for sample in samples]
-        scores, marks = score_task(self.task, options, samples, responses)
+    def _rescore(self) -> tuple[str, Record | None, list[str]]:
+        old, options, paths = self.old, self.old.result["options"], self.scoring_paths
+        samples, responses = scoring_files.stored_answers(self.store, old)
+        code, side_files = self._code(thaw(samples[0].doc), samples[0].requests[0].prompt)
+        keys = task_hash(code, samples), variant(code, old.task["data"], options), code
+        if paths is not None and (new_hash := covering(keys[0], scoring_files.hashes(paths))) in self.known:
+            return new_hash, None, paths
+        scores, marks, read = score_watched(self.task, options, (samples, responses), side_files, paths or ())
+        new_hash, new_variant, code = (covering(key, read) for key in keys)
+        if new_hash in self.known:
+            return new_hash, None, list(read)
         name = records.new_name(old.result["fingerprint"], new_hash, ".parquet")
-        blank = _rekeyed(old, new_hash, variant(code, old.task["data"], options), definition=code)
+        blank = old.rekeyed(new_hash, new_variant, definition=code)
         new = Scored(scores, old.result["truncated"], old.result["capped"], name).fill(blank, name)
         sealed.write(self.store, new, responses, marks)
-        return new_hash, new
+        return new_hash, new, list(read)
 
-    def _code(self, doc: Any, prompt: str) -> str:
-        """Returns the hash of the definition, with what a user's task imports, as preparing it would find."""
+    def _code(self, doc: Any, prompt: str) -> tuple[str, list[str]]:
+        """Returns the hash of the definition, and the files that a user's task imports, as preparing would find."""
         from evalsweep.tasks.harness.data import redirect, side_files
         from evalsweep.tasks.harness.scoring import build_on
 
         if not is_user_defined(self.task):
-            return self.task.digest()
+            return self.task.digest(), []
         with tempfile.TemporaryDirectory(prefix="evalsweep-") as scratch, contextlib.ExitStack() as later:
             later.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
             sources, before = redirect(None, Path(scratch), watch_files=True), set(sys.modules)
             text = build_on(self.task, [doc]).doc_to_text(doc)
-            code = code_of(self.task.digest(), side_files(sources, self.task.folder, sys.modules.keys() - before))
+            files = side_files(sources, self.task.folder, sys.modules.keys() - before)
+        code = code_of(self.task.digest(), files)
         # One module often holds both the scorer and the function that writes the prompt.
         if code != self.old.task["definition"] and isinstance(text, str) and text.strip() not in prompt:
             raise InputError(_ASKS_OTHERWISE, "Run the sweep again.")
-        return code
+        return code, list(files)

@@ -3,19 +3,23 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from evalsweep.orchestrator.plan import scoring_files
 from evalsweep.orchestrator.plan.prepare import Prepared
 from evalsweep.orchestrator.store import sealed, shards
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.records import Record, new_name
 from evalsweep.orchestrator.store.responses import Scope, read_responses
 from evalsweep.orchestrator.task_process import TimedOut, forked
+from evalsweep.tasks import reasoning
 from evalsweep.tasks.definitions import Group, Task
 from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.requests import Response
+from evalsweep.tasks.samples import Sample
 from evalsweep.tasks.scores import Score
 from evalsweep.workers.checkpoint.files import File, digest_file
 
@@ -63,6 +67,31 @@ def score_in_time(timeout: float, task: str, score: Callable[[], T]) -> T:
 
 
 @dataclass(frozen=True, slots=True)
+class Sealed:
+    """This is a task's result, whose file is written."""
+
+    record: Record
+    scoring_files: list[str]
+    caveat: str | None
+
+
+def score_watched(
+    task: Task,
+    options: Mapping[str, Any],
+    answers: tuple[Sequence[Sample], Sequence[Sequence[Response]]],
+    side_files: Collection[str],
+    known: Iterable[str],
+) -> tuple[list[Score], list[Any], scoring_files.Hashes]:
+    """Returns the scores and marks, and the files that scoring has read, now or as is `known` before."""
+    from evalsweep.tasks.harness.scoring import score_task
+    from evalsweep.tasks.harness.scoring_files import ScoringWatch
+
+    watch = ScoringWatch(task) if scoring_files.may_have(task) else None
+    scores, marks = score_task(task, options, *answers)
+    return scores, marks, scoring_files.hashes({*known, *watch.files(side_files)} if watch else ())
+
+
+@dataclass(frozen=True, slots=True)
 class ScoreTask:
     store: Path
     scope: Scope
@@ -71,12 +100,10 @@ class ScoreTask:
     blank: Record
     timeout: float
 
-    def run(self) -> Record:
+    def run(self) -> Sealed:
         return score_in_time(self.timeout, self.prepared.task_hash, self._score)
 
-    def _score(self) -> Record:
-        from evalsweep.tasks.harness.scoring import score_task
-
+    def _score(self) -> Sealed:
         prepared = self.prepared
         edited = any(digest_file(File(path)).sha256 != known for path, known in prepared.side_files.items())
         if edited or self.task.digest() != prepared.definition:
@@ -84,13 +111,33 @@ class ScoreTask:
         rows = [row for shard in prepared.shards for row in shards.read_samples(self.store, shard)]
         with contextlib.closing(Database(self.store)) as database:
             by_key = read_responses(database, self.scope, {key for _, keys in rows for key in keys})
-        responses = [[by_key[key] for key in keys] for _, keys in rows]
-        scores, marks = score_task(self.task, prepared.options, [sample for sample, _ in rows], responses)
+        samples, responses = [sample for sample, _ in rows], [[by_key[key] for key in keys] for _, keys in rows]
+        scores, marks, read = score_watched(
+            self.task, prepared.options, (samples, responses), prepared.side_files, prepared.scoring_files
+        )
+        # The first scoring of a task can show that its keys are not those that were planned.
+        prepared = replace(prepared, scoring_files=read)
+        blank = self.blank.rekeyed(*prepared.keys, definition=prepared.code)
         capped = sum(any(response.finish_reason == "length" for response in of_sample) for of_sample in responses)
-        name = new_name(self.scope.fingerprint, prepared.task_hash, ".parquet")
-        record = Scored(scores, prepared.truncated, capped, name).fill(self.blank, name)
+        name = new_name(self.scope.fingerprint, blank.result["task_hash"], ".parquet")
+        record = Scored(scores, prepared.truncated, capped, name).fill(blank, name)
         sealed.write(self.store, record, responses, marks)
-        return record
+        scores_all = prepared.options.get("think_end") == ""
+        return Sealed(
+            record, list(read), None if scores_all else unexpected_reasoning(self.task.name, samples, responses)
+        )
+
+
+def unexpected_reasoning(task: str, samples: Sequence[Sample], responses: Sequence[Sequence[Response]]) -> str | None:
+    """Returns a notice if a response began with reasoning that was not looked for."""
+    for sample, of_sample in zip(samples, responses, strict=True):
+        sampling, text = sample.requests[0].sampling, of_sample[0].text or ""
+        if sampling and (marks := reasoning.opened_by(text)) and sampling.answer(text) == text:
+            return (
+                f"answers to {task} begin with {marks.start}, and their reasoning was scored as the answer.\n"
+                f"To score what follows it, add --think-start '{marks.start}' --think-end '{marks.end}'."
+            )
+    return None
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import os
 import sqlite3
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evalsweep.orchestrator.store import REVISION
+from evalsweep.orchestrator.store import REVISION, read_only
 from evalsweep.orchestrator.store.mounts import Presence, mount_of
 from evalsweep.tasks.errors import InputError
 
@@ -50,8 +52,15 @@ class Database:
                 f"the store {folder} cannot be made: {error.strerror}.", "Name another with --store."
             ) from None
         self.mount = mount_of(folder)
-        self._presence = Presence(folder, self.mount) if self.mount.local_locks else None
+        self.is_read_only = self._path.exists() and not all(os.access(path, os.W_OK) for path in (folder, self._path))
+        self._copy: tempfile.TemporaryDirectory[str] | None = None
+        self._presence = Presence(folder, self.mount) if self.mount.local_locks and not self.is_read_only else None
         try:
+            if self.is_read_only:
+                if create:
+                    self.check_writable()
+                self._open_read_only()
+                return
             # WAL lets queries run beside a sweep, but needs memory shared by all who open the file. It is turned on
             # only in a new store, since the server of a network filesystem takes its own disk for a local one.
             if self.mount.on_network and not self._set_journal("delete"):
@@ -68,12 +77,23 @@ class Database:
 
     @staticmethod
     def exists(folder: Path) -> bool:
-        return (folder / "results.db").exists()
+        try:
+            return (folder / "results.db").exists()
+        except PermissionError:
+            raise InputError(f"the store {folder} may not be read.", "Ask its owner for leave to read it.") from None
+
+    def check_writable(self) -> None:
+        if self.is_read_only:
+            raise InputError(
+                f"the store {self.folder} may only be read.",
+                f"Name your own with --store. `evalsweep import {self.folder}` brings these results into it.",
+            )
 
     def read(self) -> contextlib.AbstractContextManager["Connection"]:
         return self._transaction("BEGIN")
 
     def write(self) -> contextlib.AbstractContextManager["Connection"]:
+        self.check_writable()
         # A transaction that began by reading cannot wait for the write lock: it fails at once.
         return self._transaction("BEGIN IMMEDIATE")
 
@@ -86,6 +106,8 @@ class Database:
             self.sqlite.close()
         if self._presence:
             self._presence.close()
+        if self._copy:
+            self._copy.cleanup()
 
     def journal_mode(self) -> str:
         return str(self.rows("PRAGMA journal_mode")[0][0])
@@ -125,6 +147,20 @@ class Database:
                 raise Damaged(cause, "Restore it with `evalsweep doctor --rebuild`, or use another --store.") from error
             raise InputError(cause, "Check the disk's space and the file's permissions, then run again.") from error
 
+    def _open_read_only(self) -> None:
+        """Reads the file where it lies if that is safe, and otherwise a copy, which can also be migrated."""
+        with self._explained():
+            if connection := read_only.in_place(self._path, self.mount, _BUSY_SECONDS):
+                vars(self)["sqlite"] = connection
+                if self._revision() == REVISION:
+                    return
+                connection.close()
+            self._copy = tempfile.TemporaryDirectory(prefix="evalsweep-")
+            copy = read_only.snapshot(self._path, Path(self._copy.name))
+            vars(self)["sqlite"] = sqlite3.connect(copy, isolation_level=None)
+        if self._revision() != REVISION:
+            self._migrate()
+
     def _revision(self) -> str | None:
         """Reads the schema's revision without alembic, whose import would slow every command."""
         if not self.rows("SELECT 1 FROM sqlite_master WHERE name = 'alembic_version'"):
@@ -134,7 +170,7 @@ class Database:
     def _migrate(self) -> None:
         from evalsweep.orchestrator.store import migrations
 
-        with self.write() as connection:
+        with self._transaction("BEGIN IMMEDIATE") as connection:
             revision = self._revision()
             if revision is None and self.rows("SELECT 1 FROM sqlite_master"):
                 raise InputError(f"{self._path} is not an evalsweep store.", "Name another folder with --store.")

@@ -17,20 +17,20 @@ _FIND_DIGESTS = select(digests).where(digests.c.file.in_(bindparam("files", expa
 
 class Memory:
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self.database = database
 
     def recall(self, key: object) -> Any:
-        with self._database.read() as connection:
+        with self.database.read() as connection:
             return connection.scalar(select(memos.c.value).where(memos.c.key == key_of(key)))
 
     def remember(self, key: object, value: object) -> None:
-        with self._database.write() as connection:
+        with self.database.write() as connection:
             connection.execute(insert(memos).prefix_with("OR REPLACE"), {"key": key_of(key), "value": value})
 
     def known_digests(self, files: Mapping[str, File]) -> dict[str, Digest]:
         """Returns the digests of the files that have not changed since they were hashed."""
         ids = [file.id for file in files.values()]
-        with self._database.read() as connection:
+        with self.database.read() as connection:
             stored = {
                 row.file: Digest(row.sha256, (row.size, row.mtime_ns, row.ctime_ns))
                 for start in range(0, len(ids), _AT_ONCE)
@@ -52,7 +52,7 @@ class Memory:
             if digest.settled or file.repo
         ]
         if rows:
-            with self._database.write() as connection:
+            with self.database.write() as connection:
                 connection.execute(insert(digests).prefix_with("OR REPLACE"), rows)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter, Where
+from evalsweep.orchestrator.text import label
+from evalsweep.tasks.options import IGNORED
 
 Row = dict[str, Any]
 
@@ -14,6 +16,8 @@ _FINGERPRINTS = """
     SELECT model, checkpoint, count(DISTINCT fingerprint) AS count FROM main.results
     WHERE source IS NULL GROUP BY model, checkpoint"""
 _TAGS = "SELECT json_group_array(tag) FROM main.tags WHERE result_id = results.id"
+# Where nothing is to be removed the text stays as it was stored, since `json_remove` would also drop its spaces.
+_OPTIONS = f"iif(instr(results.options, '{IGNORED}'), json_remove(results.options, '$.{IGNORED}'), results.options)"
 _PUBLIC: dict[str, tuple[type, str]] = {
     "model": (str, "results.model"),
     "checkpoint": (str, "results.checkpoint"),
@@ -31,7 +35,7 @@ _PUBLIC: dict[str, tuple[type, str]] = {
     "window": (int, 'results."window"'),
     "truncated": (int, "results.truncated"),
     "capped": (int, "results.capped"),
-    "options": (object, "results.options"),
+    "options": (object, _OPTIONS),
     "engine": (str, "engines.engine"),
     "dtype": (str, "json_extract(engines.settings, '$.dtype')"),
     "label": (str, "json_extract(engines.settings, '$.label')"),
@@ -129,3 +133,10 @@ def computed_on(database: Database, row: Row) -> list[Row]:
         ORDER BY runs.id DESC LIMIT 1"""
     runs = database.rows(query, {name: row[name] for name in ("fingerprint", "engine_key", "file", "run")})
     return list(json.loads(runs[0][0]).values()) if runs else []
+
+
+def unfinished(database: Database, rows: Sequence[Row]) -> list[str]:
+    """Returns those of the rows' checkpoints for which the last run that saw them has not stored every result."""
+    query = "SELECT 1 FROM sightings WHERE model = :model AND checkpoint = :checkpoint AND NOT done"
+    owing = (row for row in rows if database.rows(query, {name: row[name] for name in ("model", "checkpoint")}))
+    return [label(row["model"], row["checkpoint"], row["step"]) for row in owing if not row["source"]]

@@ -5,7 +5,7 @@ A computed result's is the footer of its sealed file. A group's or a copied chec
 
 import json
 import uuid
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,14 @@ class Record:
     def as_json(self) -> str:
         return json.dumps(asdict(self))
 
+    def rekeyed(self, task_hash: str, variant: str, **task: Any) -> "Record":
+        return replace(self, result=self.result | {"task_hash": task_hash, "variant": variant}, task=self.task | task)
+
+    def named_as(self, row: Any) -> "Record":
+        """Returns it with the names of its row in the database, which may have changed since the file was written."""
+        names = {name: getattr(row, name) for name in ("model", "checkpoint", "step", "path", "fingerprint")}
+        return replace(self, result=self.result | names)
+
 
 def new_name(fingerprint: str, task_hash: str, suffix: str) -> str:
     return f"results/{fingerprint[:16]}/{task_hash[:16]}-{uuid.uuid4().hex[:12]}{suffix}"
@@ -53,7 +61,7 @@ def names(store: Path) -> list[str]:
 
 
 def void(store: Path, name: str) -> None:
-    """Marks a sealed file whose first result is deleted, but whose responses another result still uses."""
+    """Marks a record whose result is deleted. Its file stays for as long as another result uses its responses."""
     (store / f"{name}.void").touch()
 
 

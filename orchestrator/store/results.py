@@ -1,15 +1,26 @@
 """Adds results, and finds those that a run can reuse. A result's scores are never changed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Select, bindparam, func, insert, select, update
+from sqlalchemy import Connection, Select, bindparam, delete, func, insert, select, update
 
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.records import Record
 from evalsweep.orchestrator.store.responses import Scope, drop_from_journal
-from evalsweep.orchestrator.store.schema import engines, fingerprints, results, runs, scores, sealed, tags, tasks
+from evalsweep.orchestrator.store.schema import (
+    among,
+    engines,
+    fingerprints,
+    results,
+    runs,
+    scores,
+    sealed,
+    sightings,
+    tags,
+    tasks,
+)
 from evalsweep.tasks.scores import Score, main_score
 
 _SERIES = ("model", "checkpoint", "variant", "engine_key")
@@ -24,6 +35,20 @@ class Stored(NamedTuple):
     variant: str
     path: str
     is_current: bool
+
+
+class Place(NamedTuple):
+    model: str
+    checkpoint: str
+    step: int | None
+    path: str
+
+
+class Imported(NamedTuple):
+    id: int
+    model: str
+    checkpoint: str
+    step: int | None
 
 
 class Past(NamedTuple):
@@ -79,6 +104,31 @@ def engine_settings(database: Database) -> list[dict[str, Any]]:
         return list(connection.scalars(select(engines.c.settings)))
 
 
+def imported(database: Database) -> dict[str, list[Imported]]:
+    """Returns the results of other tools by their task hashes, which stand for their files' content."""
+    query = select(results.c.task_hash, *(results.c[name] for name in Imported._fields)).where(~_NOT_IMPORTED)
+    by_hash: dict[str, list[Imported]] = {}
+    with database.read() as connection:
+        for task_hash, *names in connection.execute(query):
+            by_hash.setdefault(task_hash, []).append(Imported(*names))
+    return by_hash
+
+
+def move_imported(database: Database, result: int, record: Record) -> None:
+    """Gives an imported result the record's names, and the fingerprint that is made of them."""
+    names = {name: record.result[name] for name in ("model", "checkpoint", "step", "path", "fingerprint")}
+    with database.write() as connection:
+        fingerprint = {"fingerprint": names["fingerprint"], "files": {}}
+        connection.execute(insert(fingerprints).prefix_with("OR IGNORE"), fingerprint)
+        _rename(connection, [result], names)
+
+
+def has_current(database: Database, record: Record) -> bool:
+    series = [results.c[name] == record.result[name] for name in _SERIES]
+    with database.read() as connection:
+        return connection.scalar(select(results.c.id).where(*series, results.c.is_current).limit(1)) is not None
+
+
 def imported_paths(database: Database, model: str) -> list[str]:
     with database.read() as connection:
         return list(
@@ -89,6 +139,11 @@ def imported_paths(database: Database, model: str) -> list[str]:
 def latest_file(database: Database, task: str, variant: str) -> str | None:
     query = select(sealed.c.file).join(results, results.c.sealed_id == sealed.c.id)
     return _latest(database, query.where(results.c.task == task, results.c.variant == variant))
+
+
+def record_of(database: Database, task: str, task_hash: str) -> str | None:
+    """Returns the record of the newest result of the task, for any checkpoint."""
+    return _latest(database, select(results.c.record).where(results.c.task == task, results.c.task_hash == task_hash))
 
 
 def latest_path(database: Database, model: str) -> str | None:
@@ -210,6 +265,35 @@ def make_current(database: Database, result: int, path: str) -> None:
         series = [results.c[name] == row[name] for name in _SERIES]
         connection.execute(update(results).where(*series).values(is_current=results.c.id == result))
         connection.execute(update(results).where(results.c.id == result).values(path=path))
+
+
+def places(database: Database, origin: str) -> list[Place]:
+    """Returns the names of the computed results whose paths begin so."""
+    query = select(*(results.c[name] for name in Place._fields)).distinct()
+    with database.read() as connection:
+        begins = func.substr(results.c.path, 1, len(origin)) == origin
+        return [Place(*row) for row in connection.execute(query.where(begins, _NOT_IMPORTED))]
+
+
+def move(database: Database, old: Place, new: Place) -> None:
+    """Gives a checkpoint's computed results another model, name or step."""
+    at_old = [results.c[name] == getattr(old, name) for name in ("model", "checkpoint", "path")]
+    with database.write() as connection:
+        ids = list(connection.scalars(select(results.c.id).where(*at_old, _NOT_IMPORTED)))
+        _rename(connection, ids, new._asdict())
+        connection.execute(delete(sightings).where(sightings.c.path == old.path, sightings.c.model == old.model))
+
+
+def _rename(connection: Connection, ids: Sequence[int], names: Mapping[str, Any]) -> None:
+    """Renames results. Each series that they leave or join still has one current result."""
+    row, series = results.c, [results.c[name] for name in _SERIES]
+    pairs = connection.execute(select(row.model, row.checkpoint).where(among(row.id, ids)).distinct()).all()
+    connection.execute(update(results).where(among(row.id, ids)).values(**names))
+    for model, checkpoint in {*map(tuple, pairs), (names["model"], names["checkpoint"])}:
+        of_checkpoint = row.model == model, row.checkpoint == checkpoint
+        ranked = select(row.id, *series).where(*of_checkpoint).order_by(row.is_current, row.finished_at, row.id)
+        current = {tuple(key): result for result, *key in connection.execute(ranked)}
+        connection.execute(update(results).where(*of_checkpoint).values(is_current=among(row.id, current.values())))
 
 
 def _scores(connection: Connection, result: int) -> list[Score]:

@@ -64,6 +64,13 @@ def _command(value: str) -> str:
     return value
 
 
+def _step_pattern(value: str) -> str:
+    fields = sorted(re.findall(r"\{\w*\}", value))
+    if fields not in (["{step}"], ["{run}", "{step}"]) or "/" in value or value.count("*") > 4:
+        raise ValueError("write one folder's name, with {step} for its step and * for other text, as in 'run_{step}*'")
+    return value
+
+
 def _target(value: str) -> str:
     Target.parse(value)
     return value
@@ -105,7 +112,9 @@ class _TaskOptions(_Spec):
     think: bool | None = None
     """Sets the chat template's switch for reasoning. By default the template decides."""
     think_end: str | None = None
-    """This text ends the model's reasoning, `</think>` by default. If it is empty, the whole response is scored."""
+    """This text ends the model's reasoning. By default the checkpoint says. If it is empty, all is scored."""
+    think_start: str | None = None
+    """This text begins the model's reasoning. A response that begins otherwise is all answer."""
     lengths: Annotated[tuple[int, ...], BeforeValidator(_lengths)] | None = None
     """RULER runs at these context lengths."""
     prompt_seeds: tuple[Seed, Seed, Seed, Seed] | None = None
@@ -134,6 +143,8 @@ class _CheckpointOptions(_TaskOptions):
     """This folder or hub id is used in place of the base that a LoRA adapter names."""
     convert: Annotated[str, AfterValidator(_command)] | None = None
     """This command turns a distributed checkpoint in `{src}` into a Hugging Face checkpoint in `{dst}`."""
+    step_pattern: Annotated[str, AfterValidator(_step_pattern)] | None = None
+    """Says where a folder's name has its step, as `Exp1_{step}` does. `{run}` names a curve, and `*` is any text."""
     every: Count | None = None
     """Takes the first checkpoint at or after each multiple of this many steps."""
     last: Count | None = None

@@ -14,12 +14,13 @@ import yaml
 
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.redaction import is_secret, redact
-from evalsweep.tasks.text_files import check_shape, read_text, too_deep
+from evalsweep.tasks.text_files import check_shape, check_yaml, read_text, too_deep
 
 _MOST_BYTES, _MOST_VALUES = 1 << 20, 1_000_000
 _SCALAR_TAGS = ("bool", "float", "int", "null", "timestamp", "value", "merge")
 _TEXT_SETTINGS = re.compile(
-    "checkpoints|tasks|path|name|model|tokenizer|base|engine|system|think_end|columns|tag|data_dir|include_path|stage"
+    "checkpoints|tasks|path|name|model|tokenizer|base|engine|system|think_start|think_end|columns|tag|data_dir"
+    "|include_path|stage"
 )
 _TEXT_ARGUMENTS = re.compile(
     r"label|model|url|flags|binary|until|stop|pretrained|tokenizer|peft|subfolder"
@@ -50,6 +51,7 @@ def read_sweep_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is a folder, not a sweep file.", f"Name a checkpoint with -c {path}.")
     text = read_text(path, _MOST_BYTES)
     try:
+        check_yaml(path, text, _MOST_VALUES)
         document = yaml.load(text, _Loader)
         check_shape(path, document, _MOST_VALUES)
         if not isinstance(document, dict):

@@ -147,6 +147,8 @@ def _filesystem(store: Path) -> Diagnosis:
     try:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
+        if Database.exists(store):
+            return Diagnosis("filesystem", "warning", f"{folder} may only be read. A sweep needs another --store.")
         return Diagnosis("filesystem", "failed", f"{folder} cannot be written: {error.strerror}. Name another --store.")
     if mount.local_locks:
         detail = f"{summary}. Its locks are local ({mount.local_locks}), so one host at a time may open the store."

@@ -44,21 +44,33 @@ class Garbage:
         self.items = [*self._results(), *self._unused()]
 
     def free(self) -> None:
+        self._database.check_writable()
         runs.refuse_if_any_lives(self._database)
-        # Files first: a row without its file still has its scores, where a file without its row would be restored.
+        try:
+            self._remove_rows()
+        except (OSError, InputError):
+            # The disk may be full. Removing the files makes room, but a kill now would leave scores without samples.
+            self._remove_files()
+            self._remove_rows()
+        self._remove_files()
+        for copy in self._copies:
+            staging.discard(self._database, copy.folder)
+        upkeep.forget_absent_files(self._database)
+        self._database.compact()
+
+    def _remove_rows(self) -> None:
+        # Without its mark, a file that has no row would be restored.
         for result in self._to_delete:
-            if result.record in self._files_in_use:
+            if (self._store / result.record).exists():
                 records.void(self._store, result.record)
+        upkeep.remove(self._database, self._ids)
+
+    def _remove_files(self) -> None:
         for path in (path for item in self.items for path in item.paths):
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
             else:
                 path.unlink(missing_ok=True)
-        upkeep.remove(self._database, self._ids)
-        for copy in self._copies:
-            staging.discard(self._database, copy.folder)
-        upkeep.forget_absent_files(self._database)
-        self._database.compact()
 
     def _results(self) -> Iterator[GarbageItem]:
         taken = set(self._files_in_use)
@@ -78,6 +90,11 @@ class Garbage:
                 used.update(records.read(store, name).task["shards"])
         if shards := [path for path in store.glob("shards/*/*.parquet") if path.stem not in used]:
             yield GarbageItem("shards", f"{len(shards):,} that no result refers to", shards)
+        in_use = upkeep.files_in_use(self._database, ()) | results.recorded(self._database).keys()
+        marks = store.glob("results/*/*.void")
+        if left := [mark for mark in marks if mark.relative_to(store).as_posix().removesuffix(".void") not in in_use]:
+            paths = [path for mark in left for path in (mark.with_suffix(""), mark)]
+            yield GarbageItem("result", f"{len(left):,} that an interrupted gc left", paths)
         if drafts := list(store.glob(f"*/*/{durable.DRAFTS}")):
             yield GarbageItem("drafts", f"{len(drafts):,} that a killed run left", drafts)
         for copy in self._copies:

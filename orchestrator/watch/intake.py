@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evalsweep.orchestrator.checkpoints.discovery import holds_weights
+from evalsweep.orchestrator.checkpoints.searching import holds_weights
 from evalsweep.orchestrator.outcome import Problems
 from evalsweep.orchestrator.plan.clashes import NameClash
 from evalsweep.orchestrator.plan.jobs import Job, about

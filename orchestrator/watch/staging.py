@@ -8,7 +8,8 @@ import shutil
 import uuid
 from pathlib import Path
 
-from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, absolute, holds_weights
+from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, absolute
+from evalsweep.orchestrator.checkpoints.searching import holds_weights
 from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.store import copies, results
 from evalsweep.orchestrator.store.database import Database

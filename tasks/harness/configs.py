@@ -8,8 +8,10 @@ import yaml
 
 from evalsweep.tasks.definitions import Config, Function, Task, walk
 from evalsweep.tasks.errors import InputError, summarise
+from evalsweep.tasks.text_files import check_shape, check_size, check_yaml
 
 FILE_FORMATS = ("json", "csv", "parquet", "text", "arrow")
+_MOST_BYTES, _MOST_VALUES = 16 << 20, 1_000_000
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
@@ -41,11 +43,16 @@ class ConfigReader:
 
 def _parse(path: Path) -> Config:
     try:
-        loader = _Loader(path.read_bytes())
+        check_size(path, path.stat().st_size, _MOST_BYTES)
+        content = path.read_bytes()
+        if "lm_eval" not in path.parts:  # Its own 14,000 files are sound, and checking them would take seconds.
+            check_yaml(path, content, _MOST_VALUES)
+        loader = _Loader(content)
         loader.folder = path.parent
         config = loader.get_single_data()
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be read ({summarise(error)}).", "Correct the file.") from None
+    check_shape(path, config, _MOST_VALUES)
     if not isinstance(config, dict):
         raise InputError(f"{path} is not a task definition.", "It must be a YAML mapping with `task` or `group`.")
     return config

@@ -12,15 +12,16 @@ from typing import Any
 
 import datasets
 
+from evalsweep.tasks import unused_options
 from evalsweep.tasks.catalog import is_user_defined
 from evalsweep.tasks.definitions import Task
 from evalsweep.tasks.errors import HUB_CODE_REMEDY, InputError, Unsuited, needs_hub_code, summarise
-from evalsweep.tasks.harness import building, ruler
+from evalsweep.tasks.harness import building, ruler, scorer_check
 from evalsweep.tasks.harness.data import Sources, redirect, side_files
 from evalsweep.tasks.harness.lengths import length_of
-from evalsweep.tasks.options import DEFAULT_SEEDS, Options, resolve_sampling
+from evalsweep.tasks.options import DEFAULT_SEEDS, IGNORED, Options, resolve_sampling
 from evalsweep.tasks.prompting import ModelInterface, Prompting
-from evalsweep.tasks.questions import documents
+from evalsweep.tasks.questions import conversations, documents
 from evalsweep.tasks.requests import Request
 from evalsweep.tasks.samples import Sample, freeze
 
@@ -35,6 +36,8 @@ class Rendered:
     total: int
     """The task has this many samples without a limit."""
     sources: Sources
+    unused: dict[str, str]
+    """It says of each flag or metric that has no effect why that is."""
 
 
 def render(task: Task, options: Options, model: ModelInterface, data_dir: Path | None, scratch: Path) -> Rendered:
@@ -72,6 +75,7 @@ def _render(task: Task, options: Options, model: ModelInterface, data_dir: Path 
     length = length_of(task)
     builder = ruler.Builder(length, options.limit, model, data_dir, sources) if length else None
     built = _build(task, options, builder, sources)
+    left_out = scorer_check.check(built)
     shots = _shots(built, options)
     built.set_config(key="num_fewshot", value=shots)
     built.set_fewshot_seed(seed=options.prompt_seeds[3])
@@ -112,7 +116,12 @@ def _render(task: Task, options: Options, model: ModelInterface, data_dir: Path 
         "prompt_seeds": None if options.prompt_seeds == DEFAULT_SEEDS else list(options.prompt_seeds),
     }
     effective = {name: value for name, value in effective.items() if value is not None}
-    return Rendered(samples, effective, data, total, sources)
+    unused = dict(unused_options.find(options, effective))
+    unused |= {f"the metric {name}": f"lm-eval has none such for {built.OUTPUT_TYPE} tasks" for name in left_out}
+    if ignored := prompting.ignored_by_model():
+        unused |= {unused_options.flag_of(name, options): reason for name, reason in ignored.items()}
+        effective[IGNORED] = {name: effective.pop(name) for name in ignored}
+    return Rendered(samples, effective, data, total, sources, unused)
 
 
 def _build(task: Task, options: Options, builder: ruler.Builder | None, sources: Sources) -> Any:
@@ -124,7 +133,13 @@ def _build(task: Task, options: Options, builder: ruler.Builder | None, sources:
             sources.patterns.add(glob.escape(file["path"]))
             self.dataset = {"test": datasets.Dataset.from_list(documents.read(**file).docs)}
 
-    loader = {"download": download} if builder or task.setting("questions") else {}
+    def fewshot_context(self: Any, doc: Any, num_fewshot: int, chat_template: Any = None, **_: Any) -> str:
+        examples = self.sampler.sample(n=num_fewshot, eval_doc=doc) if num_fewshot else []
+        return conversations.prompt(doc, examples, options.system, chat_template)
+
+    loader: dict[str, Any] = {"download": download} if builder or task.setting("questions") else {}
+    if task.setting("conversations"):
+        loader["fewshot_context"] = fewshot_context
     building.seed_like_harness(options.prompt_seeds)
     built = building.build(task, lambda base: {"fewshot_docs": _fewshot_docs(base, options, sources), **loader})
     if any(name.endswith("ifeval.instructions_util") for name in sys.modules):

@@ -1,7 +1,9 @@
 """Scores responses with the task's own filters, metrics and aggregations. No dataset is loaded."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +12,7 @@ from lm_eval.api import metrics
 from lm_eval.api.instance import Instance
 
 from evalsweep.tasks.definitions import Group, Task
+from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.harness import building
 from evalsweep.tasks.harness.lengths import length_of
 from evalsweep.tasks.harness.stderr import standard_error
@@ -41,13 +44,46 @@ def score_task(
     repeats = range(options["repeats"]) if "repeats" in options else [None]
     rounds = [_mark(task, built, docs, [_instances(task.name, *row, repeat) for row in rows]) for repeat in repeats]
     aggregations = built.aggregation()
+    undefined = _undefined(samples, rounds)
+    for (metric, _), error in undefined.items():
+        if _needs_numbers(aggregations.get(metric, metrics.mean)):
+            raise error
     marks = rounds[0]
     if len(rounds) > 1:
         same = _equality(task, built)
         marks = [_combine(repeated, aggregations, same) for repeated in zip(*rounds, strict=True)]
     if not (scores := _aggregate(marks, rounds, aggregations, built.higher_is_better())):
         raise ValueError("the task's scorer returned no metric")
+    for score in scores:
+        # A task's own aggregation may leave such samples out on purpose, as `nanmean` does.
+        is_meant = aggregations.get(score.metric) in (metrics.nanmean, metrics.bypass_agg)
+        if score.value is None and (score.metric, score.filter) in undefined and not is_meant:
+            raise undefined[score.metric, score.filter]
     return scores + _rates(task, samples, responses), plain(marks)
+
+
+def _undefined(samples: Sequence[Sample], rounds: Sequence[Sequence[Marks]]) -> dict[tuple[str, str], InputError]:
+    """Returns an error for each metric and filter by which a sample has no number, or NaN or an infinite one."""
+    found: dict[tuple[str, str], dict[int, Any]] = defaultdict(dict)
+    for sample, marks in (pair for of_round in rounds for pair in zip(samples, of_round, strict=True)):
+        for name, mark in marks.items():
+            for metric, value in mark["metrics"].items():
+                parts = value if isinstance(value, tuple | list) else [value]
+                if value is None or any(isinstance(part, Real) and not math.isfinite(part) for part in parts):
+                    found[metric, name][sample.doc_id] = value
+    errors = {}
+    for (metric, name), values in found.items():
+        more = f", and {len(values) - 1:,} more have no finite one" if len(values) > 1 else ""
+        errors[metric, name] = InputError(
+            f"sample {min(values)} has the {metric} {values[min(values)]}{more}.",
+            "Its responses are kept. Have the scorer give a number, or skip NaN with `aggregation: nanmean`.",
+        )
+    return errors
+
+
+def _needs_numbers(aggregate: Any) -> bool:
+    is_lm_evals = getattr(aggregate, "__module__", None) == metrics.__name__
+    return is_lm_evals and aggregate not in (metrics.nanmean, metrics.bypass_agg)
 
 
 def build_on(task: Task, docs: Sequence[Any]) -> Any:

@@ -17,16 +17,21 @@ _OTHER_NAMES = {
     "choices": "options answerchoices answeroptions endings candidates",
     "context": "passage paragraph article story",
 }
+# These count only where there is none of the above.
+_LAST_RESORTS = {"answer": "response completion ideal chosen rewardmodel"}
+_CONVERSATIONS = ("messages", "conversation", "conversations")
 _CHOICE = re.compile(r"(?:choice|option|opt|op|answer|ending)(\d\d?|[a-z])(?:text)?|([a-z])")
 
 
 @dataclass(frozen=True, slots=True)
 class Columns:
-    question: str
-    answer: str
+    question: list[str]
+    """Several columns are joined, as an instruction is with its input."""
+    answer: str | None
+    """Only a conversation can do without."""
     choices: list[str]
     """Either one column holds a list, or there is a column for each choice."""
-    context: str | None
+    context: list[str]
 
 
 def normalised(name: str) -> str:
@@ -43,6 +48,7 @@ def _candidates(role: str, names: Sequence[str], chosen: Mapping[str, str]) -> l
         return [name for name in names if name.strip() == chosen[role]] or _named(names, [normalised(chosen[role])])
     free = [name for name in names if normalised(name) not in map(normalised, chosen.values())]
     matches = _named(free, [role]) or _named(free, _OTHER_NAMES[role].split())
+    matches = matches or _named(free, _LAST_RESORTS.get(role, "").split())
     # This takes the A of "Q,A", and not that of "A,B,C,D".
     return matches or (_named(free, ["a"]) if role == "answer" and not _named(free, ["b"]) else [])
 
@@ -51,32 +57,72 @@ def _named(names: Sequence[str], keys: Sequence[str]) -> list[str]:
     return [name for name in names if normalised(name) in keys and normalised(name)]
 
 
-def find_columns(path: Path, names: Sequence[str], chosen: Mapping[str, str]) -> Columns:
-    """Finds the column of each role. `chosen` has those that the user named, where an empty name leaves one out."""
-    listing = f"Its columns are {', '.join(filter(None, names))[:200]}"
+def find_columns(
+    path: Path, names: Sequence[str], chosen: Mapping[str, str], conversations: Sequence[str] = ()
+) -> Columns:
+    """Finds the column of each role. `chosen` has those that the user named, where an empty name leaves one out.
+
+    The columns in `conversations` hold turns.
+    """
     by_role: dict[str, list[str]] = {}
     for role in ROLES:
-        parts = chosen.get(role, "").split(",") if role == "choices" and chosen.get(role) not in names else []
-        if parts[1:]:
-            by_role[role] = [name for part in parts for name in _named(names, [normalised(part)])]
-        elif len(matches := _candidates(role, names, chosen)) > 1:
-            raise InputError(
-                f"{path} could have its {role} in '{matches[0]}' or in '{matches[1]}'.",
-                f"Name one: --column {role}={matches[0]}",
-            )
-        else:
-            by_role[role] = matches
-        is_needed = bool(chosen.get(role)) or role in ("question", "answer")
-        if len(by_role[role]) < (len(parts) if parts[1:] else is_needed):
-            wanted = f"column '{chosen[role]}'" if role in chosen else f"{role} column that is known by its name"
-            raise InputError(f"{path} has no {wanted}.", f"{listing}. Name it with --column {role}=NAME.")
+        by_role[role] = _of_role(path, role, names, chosen)
+        if role == "question" and role not in chosen and not set(by_role[role]) & set(conversations):
+            # Beside whole conversations, a column of prompts only repeats their first turns.
+            whole = _named(conversations, _CONVERSATIONS) or ([] if by_role[role] else list(conversations))
+            by_role[role] = whole[:1] or by_role[role]
+        if role == "answer" and by_role[role] == by_role["question"]:
+            by_role[role] = []
+        is_chat = by_role["question"] and by_role["question"][0] in conversations
+        if not by_role[role] and (chosen.get(role) or role == "question" or (role == "answer" and not is_chat)):
+            raise _no_column(path, role, names, chosen)
     if not by_role["choices"] and "choices" not in chosen:
         by_role["choices"] = _lettered(
             path, [name for name in names if name not in (*by_role["question"], *by_role["answer"])]
         )
-    return Columns(
-        by_role["question"][0], by_role["answer"][0], by_role["choices"], next(iter(by_role["context"]), None)
-    )
+    return Columns(by_role["question"], next(iter(by_role["answer"]), None), by_role["choices"], by_role["context"])
+
+
+def _of_role(path: Path, role: str, names: Sequence[str], chosen: Mapping[str, str]) -> list[str]:
+    parts = chosen.get(role, "").split(",") if role != "answer" and chosen.get(role) not in names else []
+    if parts[1:]:
+        found = [name for part in parts for name in _named(names, [normalised(part)])]
+        return found if len(found) >= len(parts) else []
+    matches = _candidates(role, names, chosen)
+    if role == "question" and sorted(map(normalised, matches)) == ["input", "instruction"]:
+        return sorted(matches, key=normalised, reverse=True)
+    if matches[1:]:
+        joined = f" To ask with both: --column {role}={','.join(matches)}" if role in ("question", "context") else ""
+        raise InputError(
+            f"{path} could have its {role} in '{matches[0]}' or in '{matches[1]}'.",
+            f"Name one: --column {role}={matches[0]}{joined and '.'}{joined}",
+        )
+    return matches
+
+
+def _no_column(path: Path, role: str, names: Sequence[str], chosen: Mapping[str, str]) -> InputError:
+    wanted = f"column '{chosen[role]}'" if role in chosen else f"{role} column that is known by its name"
+    remedy = f"Its columns are {', '.join(filter(None, names))[:200]}. Name it with --column {role}=NAME."
+    if not chosen and "json" not in path.suffix.lower() and path.suffix.lower() != ".parquet":
+        choices = f" --column choices={','.join(map(str, range(2, len(names))))}" if len(names) > 3 else ""
+        remedy += (
+            f"\nIf its first line is no header, number them: --column question=1{choices} --column answer={len(names)}"
+        )
+    return InputError(f"{path} has no {wanted}.", remedy)
+
+
+def without_header(rows: Sequence[Sequence[str]], chosen: Mapping[str, str]) -> list[str] | None:
+    """Returns names for the columns, if the first of these rows is no header."""
+    if not rows or len(first := [cell.strip() for cell in rows[0]]) < 2:
+        return None
+    numbers = [part for name in chosen.values() for part in name.split(",") if part]
+    if numbers and all(part.isdecimal() for part in numbers) and not set(numbers) <= set(first):
+        return [str(number) for number in range(1, max(map(len, rows)) + 1)]
+    # As the original MMLU has it: a question, its choices, and the right one's letter.
+    letters = list(string.ascii_uppercase[: len(first) - 2])
+    if chosen or len(letters) < 2 or not all(len(row) == len(first) and row[-1].strip() in letters for row in rows):
+        return None
+    return None if count_known(first[:1], {}) else ["question", *letters, "answer"]
 
 
 def _lettered(path: Path, names: Sequence[str]) -> list[str]:

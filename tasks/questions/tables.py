@@ -5,11 +5,13 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalsweep.tasks.errors import InputError, summarise
+from evalsweep.tasks.questions.columns import count_known, without_header
+from evalsweep.tasks.questions.conversations import is_conversation
 from evalsweep.tasks.text_files import check_shape, check_size, read_text, too_deep
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet")
@@ -24,15 +26,13 @@ class Row(NamedTuple):
     cells: dict[str, Any]
 
 
-def read_rows(
-    path: Path, encoding: str | None, count_known: Callable[[Sequence[str]], int], notice: Callable[[str], None]
-) -> list[Row]:
-    """Reads a file's rows. `count_known` counts the known columns in a line, which tells the header from a title."""
+def read_rows(path: Path, encoding: str | None, chosen: Mapping[str, str], notice: Callable[[str], None]) -> list[Row]:
+    """Reads a file's rows. `chosen` has the columns that the user named, which help to tell the header from a title."""
     if (suffix := path.suffix.lower()) == ".parquet":
         rows = _parquet(path)
     else:
         text = read_text(path, MOST_BYTES, encoding, notice)
-        rows = _json(path, text, count_known) if "json" in suffix else _delimited(path, text, count_known)
+        rows = _json(path, text, chosen) if "json" in suffix else _delimited(path, text, chosen, notice)
     if len(taken := list(itertools.islice(rows, MOST_ROWS + 1))) > MOST_ROWS:
         raise _too_long(path)
     return taken
@@ -42,17 +42,32 @@ def _too_long(path: Path) -> InputError:
     return InputError(f"{path} has over {MOST_ROWS:,} rows, which is the limit.", "Split it.")
 
 
-def _delimited(path: Path, text: str, count_known: Callable[[Sequence[str]], int]) -> Iterator[Row]:
-    csv.field_size_limit(MOST_BYTES)
-    starts = []
+def _header(
+    path: Path, text: str, chosen: Mapping[str, str], notice: Callable[[str], None]
+) -> tuple[int, list[str], str]:
+    """Returns the header's line, which is 0 if there is none, the columns' names, and the delimiter."""
+    starts, headless = [], []
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text[: 1 << 20]), delimiter=delimiter, skipinitialspace=True)
-        for header in itertools.islice(filter(any, reader), _TITLE_ROWS):
-            starts.append((min(count_known(header), 2), len(header) > 1, reader.line_num, header, delimiter))
+        first_rows = [(reader.line_num, cells) for cells in itertools.islice(filter(any, reader), _TITLE_ROWS)]
+        starts += [
+            (min(count_known(cells, chosen), 2), len(cells) > 1, line, cells, delimiter) for line, cells in first_rows
+        ]
+        if names := without_header([cells for _, cells in first_rows], chosen):
+            headless.append((min(len(cells) for _, cells in first_rows), names, delimiter))
+    if headless:
+        _, names, delimiter = max(headless)
+        notice(f"{path.name} is read without a header, with the columns {', '.join(names)}.")
+        return 0, names, delimiter
     if not starts:
-        return
+        return 0, [], ","
     *_, line, header, delimiter = min(starts, key=lambda start: (-start[0], not start[1], start[2]))
-    names = [name.strip() for name in header]
+    return line, [name.strip() for name in header], delimiter
+
+
+def _delimited(path: Path, text: str, chosen: Mapping[str, str], notice: Callable[[str], None]) -> Iterator[Row]:
+    csv.field_size_limit(MOST_BYTES)
+    line, names, delimiter = _header(path, text, chosen, notice)
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise InputError(f"{path} has two columns named '{twice}'.", "Rename one of them.")
     for number, cells in _records(path, text.split("\n", line)[line:], delimiter, line):
@@ -89,7 +104,7 @@ def _records(path: Path, body: Sequence[str], delimiter: str, before: int) -> li
     )
 
 
-def _json(path: Path, text: str, count_known: Callable[[Sequence[str]], int]) -> Iterator[Row]:
+def _json(path: Path, text: str, chosen: Mapping[str, str]) -> Iterator[Row]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(fields := dict(pairs)) < len(pairs):
             twice = next(name for name, value in pairs if sum(name == other for other, _ in pairs) > 1)
@@ -112,20 +127,23 @@ def _json(path: Path, text: str, count_known: Callable[[Sequence[str]], int]) ->
     except RecursionError:
         raise too_deep(path) from None
     check_shape(path, values, _MOST_VALUES)
-    for number, record in enumerate(_unwrapped(values[0], count_known) if len(values) == 1 else values, 1):
+    for number, record in enumerate(_unwrapped(values[0], chosen) if len(values) == 1 else values, 1):
+        record = {"messages": record} if is_conversation(record) else record
         if not isinstance(record, dict | None):
             raise InputError(f"{path}, record {number}, is not an object.", "Write each question as {...}.")
         if record:
             yield Row(f"record {number}", record)
 
 
-def _unwrapped(value: Any, count_known: Callable[[Sequence[str]], int]) -> list[Any]:
+def _unwrapped(value: Any, chosen: Mapping[str, str]) -> list[Any]:
     """Finds the records in a list, under one key of an object, by their ids, or as columns."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
     parts = list(value.values())
     lists = [part for part in parts if isinstance(part, list) and part and all(isinstance(row, dict) for row in part)]
-    if len(lists) == 1 and count_known(list(value)) < 2:
+    if any(map(is_conversation, parts)):
+        return [value]
+    if len(lists) == 1 and count_known(list(value), chosen) < 2:
         return lists[0]
     if all(isinstance(part, dict) for part in parts):
         if not all(key.isdigit() for part in parts for key in part):

@@ -30,6 +30,8 @@ SUPPORT = Path(__file__).parent
 POOL = "evalsweep.workers.pool"
 WITH_RAY = "TEST_WITH_RAY"
 """Where this variable is set, a driver starts the real pool. Otherwise it gets `local_pool`."""
+FAULT = "TEST_FAULT"
+"""It holds a fault for `faults.arm`."""
 
 _LIBRARIES = (
     "alembic.command",
@@ -150,6 +152,10 @@ def _become(request, descriptors):
     os.environ.update(request["env"])
     sys.argv = request["argv"]
     warnings.filterwarnings("ignore", ".*found in sys.modules", RuntimeWarning)
+    if FAULT in os.environ:
+        importlib.import_module("support.faults").arm(
+            os.environ[FAULT], is_driver=sys.argv[0] == "evalsweep.orchestrator"
+        )
     status = 0
     try:
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

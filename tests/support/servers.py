@@ -79,15 +79,18 @@ class Kobold(Server):
     last = 0
     adds_bos = True
     """1.104 adds none for a model whose file says so, though it still counts one."""
+    is_newer = False
+    """1.104 never doubles a BOS, and can count without one."""
 
-    def count(self, text):
-        return [1, *(1 if word == "<s>" else words(word)[0] for word in text.replace("<s>", "<s> ").split())]
+    def count(self, text, special=True):
+        ids = [1 if word == "<s>" else words(word)[0] for word in text.replace("<s>", "<s> ").split()]
+        return ids if self.is_newer and (ids[:1] == [1] or not special) else [1, *ids]
 
     def reply(self, path, body, _):
         if path == "/v1/completions":
             return self._complete(body)
         if path == "/api/extra/tokencount":
-            ids = ids if len(ids := self.count(body["prompt"])) < 50_000 else []
+            ids = ids if len(ids := self.count(body["prompt"], body.get("special", True))) < 50_000 else []
             return 200, {"value": len(ids), "ids": ids}
         template = "{% for m in messages %}<s>[{{ m.role }}] {{ m.content }} {% endfor %}[assistant]"
         found = {
@@ -107,7 +110,8 @@ class Kobold(Server):
             return 200, None
         if self.busy > 1:
             return 503, {"detail": {"msg": "Server is busy; please try again later.", "type": "service_unavailable"}}
-        prompt = self.count(body["prompt"])[not self.adds_bos :][body["max_tokens"] - self.context :]
+        prompt = self.count(body["prompt"], self.adds_bos)[not (self.adds_bos or self.is_newer) :]
+        prompt = prompt[body["max_tokens"] - self.context :]
         pieces, _ = write(prompt, body["max_tokens"], body.get("stop", ()))
         self.last = len(pieces)
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(pieces)}

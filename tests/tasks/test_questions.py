@@ -114,15 +114,100 @@ def test_what_is_ambiguous_or_broken_is_refused_with_its_cause(read, name, conte
         read(name, content)
 
 
+def test_file_without_a_header_keeps_its_first_row_and_says_how_it_was_read(read, tmp_path):
+    rows = 'Which is written to?,input,output,neither,B\n"Sky, today?",red,NA,blue,C\n'
+    assert read("q.csv", rows) == read("headed.csv", f"question,A,B,C,answer\n{rows}")
+    assert "without a header" in documents.read(str(tmp_path / "q.csv"), {}, None, None).notices[0]
+    bare = TABBED.partition("\n")[2]
+    with pytest.raises(InputError, match="no header, number them: --column question=1 --column answer=2"):
+        read("q.tsv", bare)
+    assert read("q.tsv", bare, question="1", answer="2") == read("q.csv", CLEAN)
+    assert read("q.csv", CLEAN.replace("question,answer", "0,1"), question="0", answer="1") == read("q.csv", CLEAN)
+
+
+def test_instruction_is_asked_with_its_input_and_other_columns_can_be_joined(read):
+    docs = read("q.csv", "input,instruction,output\nPeru,Name its capital.,Lima\n,Name a fish.,cod")
+    assert [doc["prompt"] for doc in docs] == [
+        "Question: Name its capital.\n\nPeru\nAnswer:",
+        "Question: Name a fish.\nAnswer:",
+    ]
+    with pytest.raises(InputError, match="with both: --column question=prompt,query"):
+        read("q.csv", "prompt,query,response\na,b,c")
+    assert "a\n\nb" in read("q.csv", "prompt,query,response\na,b,c", question="prompt,query")[0]["prompt"]
+
+
+def test_every_column_that_is_left_out_is_named_unless_it_only_numbers_the_rows(tmp_path):
+    (tmp_path / "q.csv").write_text(
+        ",id,task_id,grid,system,Unnamed: 5,question,answer\n0,a,b,1 2,Be brief,hint,Sum?,3"
+    )
+    (notice,) = documents.read(str(tmp_path / "q.csv"), {}, None, None).notices
+    assert "column(s) grid, system, Unnamed: 5." in notice
+
+
+TURNS = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "Sky?"), ("assistant", "blue")]
+MESSAGES = [{"role": role, "content": text} for role, text in TURNS]
+SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": MESSAGES},
+        MESSAGES,
+        {"id": 1, "conversations": [{"from": SHAREGPT[role], "value": text} for role, text in TURNS]},
+        {"messages": [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in TURNS]},
+        {"prompt": MESSAGES[:-1], "completion": MESSAGES[-1:]},
+        {"prompt": MESSAGES[:-1], "reward_model": {"style": "rule", "ground_truth": "blue"}},
+        {"input": MESSAGES[:-1], "ideal": "blue"},
+        {"chosen": MESSAGES, "rejected": MESSAGES[:3]},
+        {"prompt": "Hi", "messages": MESSAGES},
+        {"messages": json.dumps(MESSAGES)},
+    ],
+    ids=range(10),
+)
+def test_conversation_is_asked_as_its_turns_and_its_last_turn_is_the_answer(read, tmp_path, row):
+    read("talk.jsonl", f"{json.dumps(row)}\n" * 2)
+    asked = Asked(tmp_path / "talk.jsonl", tiny.build_tokenizer(), None)
+    expected = "<s>[system] Be brief.\n[user] Hi\n[assistant] Hello\n[user] Sky?\n[assistant] "
+    assert [sample.requests[0].prompt for sample in asked.samples] == [expected] * 2
+    assert asked.score(["Blue."], ["Hello"])["exact_match"].value == 0.5
+
+
+def test_conversation_takes_examples_and_an_instruction_and_is_a_transcript_without_a_template(read, tmp_path):
+    read("talk.json", json.dumps([{"messages": MESSAGES[:3]}, {"messages": MESSAGES[3:]}]))
+    asked = Asked(tmp_path / "talk.json", tiny.build_tokenizer(), None, chat=False, fewshot=1, system="Go.")
+    expected = "System: Go.\n\nBe brief.\nUser: Sky?\nAssistant: blue\nUser: Hi\nAssistant:"
+    assert asked.samples[0].requests[0].prompt == expected
+    for turns, cause in ((MESSAGES[:2], "does not end with"), ([{"role": "tool", "content": "1"}], "turn of 'tool'")):
+        with pytest.raises(InputError, match=f"record 2, .*{cause}"):
+            read("talk.json", json.dumps([{"messages": MESSAGES}, {"messages": turns}]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+        "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n},' * 9}]}}\n" for n in range(12)),
+        "a: &a [*a]\n",
+        "a: " + "[\n" * 100_000,
+    ],
+    ids=["aliases", "merges", "a loop", "depth"],
+)
+def test_yaml_that_would_grow_without_bound_is_refused_as_a_task_an_include_and_a_sweep(tmp_path, text):
+    (tmp_path / "bomb.yaml").write_text(f"task: bomb\n{text}")
+    (tmp_path / "outer.yaml").write_text("task: outer\ninclude: bomb.yaml")
+    for load in (Catalog().resolve, Sweep.load):
+        with pytest.raises(InputError, match="which is the limit"):
+            load(str(tmp_path / "bomb.yaml"))
+    with pytest.raises(InputError, match="which is the limit"):
+        Catalog([tmp_path]).resolve("outer")
+
+
 def test_files_beyond_the_limits_are_refused_unread(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as huge:
         huge.truncate(tables.MOST_BYTES * 100)
     with pytest.raises(InputError, match="over the limit of 256 MiB"):
         Catalog().resolve(str(tmp_path / "huge.csv"))
-    aliases = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
-    (tmp_path / "sweep.yaml").write_text(f"a0: &a0 [x]\n{aliases}tasks: *a12")
-    with pytest.raises(InputError, match="over 1,000,000 values"):
-        Sweep.load(tmp_path / "sweep.yaml")
 
 
 def test_sweep_file_as_people_save_it(tmp_path):

@@ -7,6 +7,7 @@ import statistics
 
 import pytest
 
+from evalsweep.tasks import reasoning
 from evalsweep.tasks.builtin import gpqa, maths
 from evalsweep.tasks.catalog import Catalog
 from evalsweep.tasks.errors import InputError
@@ -209,6 +210,55 @@ def test_gpt_oss_is_scored_on_its_final_channel(invented):
     analysis = r"<|channel|>analysis<|message|>\boxed{8}"
     scores = asked.score([analysis + r"<|end|><|start|>assistant<|channel|>final<|message|>\boxed{7}"], [analysis])
     assert (scores["acc"].value, scores["unclosed"].value) == (0.5, 0.5)
+
+
+CHANNELS = tiny.TEMPLATE + "{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}"
+BY_FIELD = (
+    "{% for m in messages %}{% if m.reasoning_content %}<|a|><|self|>{{ m.reasoning_content }}<|end|>{% endif %}"
+    "<|{{ m.role[0] }}|><|text|>{{ m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}<|a|>{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "added", "options", "block"),
+    [
+        (CHANNELS, [], {"think": True}, "<|channel>thought\n{}<channel|>"),
+        (CHANNELS, [], {"think_end": "<channel|>"}, "<|channel>thought\n{}<channel|>"),
+        (tiny.TEMPLATE + "{# <thought></thought> #}", [], {}, "<thought>{}</thought>"),
+        (tiny.TEMPLATE + "{# <|START_THINKING|><|END_THINKING|> #}", [], {}, "<|START_THINKING|>{}<|END_THINKING|>"),
+        (tiny.TEMPLATE + "{# ◁think▷ ◁/think▷ #}", [], {}, "◁think▷{}◁/think▷"),
+        (tiny.TEMPLATE + "<think>", [], {}, "{}</think>"),
+        (BY_FIELD, [], {}, "<|self|>{}<|end|><|a|><|text|>"),
+        (tiny.TEMPLATE, ["[THINK]", "[/THINK]"], {"think": True}, "[THINK]{}[/THINK]"),
+        (
+            tiny.TEMPLATE,
+            ["<|begin_of_thought|>", "<|end_of_thought|>"],
+            {"think": True},
+            "<|begin_of_thought|>{}<|end_of_thought|>",
+        ),
+        (tiny.TEMPLATE, ["<done>"], {"think_end": "token:320"}, "{}<done>"),
+        (tiny.TEMPLATE, [], {"think_start": "Hmm,", "think_end": "So:"}, "Hmm, {} So:"),
+    ],
+    ids=range(11),
+)
+def test_marks_come_from_the_template_the_tokenizer_or_the_user(invented, template, added, options, block):
+    (own := tokenizer(template)).add_tokens(added, special_tokens=True)
+    thought = block.format(r"\boxed{8}")
+    scores = Asked("aime24", own, invented, **options).score(
+        [thought + r"\boxed{7}"], [thought.partition("}")[0] + "}"]
+    )
+    assert (scores["acc"].value, scores["unclosed"].value) == (0.5, 0.5)
+
+
+def test_marks_of_a_tokenizers_description_of_responses_are_used():
+    (own := tokenizer()).response_template = {"fields": {"thinking": {"open": "<a>\n", "close": "<b>"}}}
+    assert reasoning.of_tokenizer(own) == ("<a>", "<b>")
+
+
+def test_requests_keep_their_keys_where_the_model_is_not_expected_to_reason(invented):
+    (with_tokens := tokenizer()).add_tokens(["<think>", "</think>"])
+    for own in (with_tokens, tokenizer(CHANNELS)):
+        assert Asked("aime24", own, invented).samples[0].requests[0].sampling.think_end == ""
 
 
 def test_switch_reaches_the_template_and_is_off_for_choices(invented):

@@ -10,6 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from evalsweep.tasks.errors import InputError
+from evalsweep.workers.checkpoint import tensor_names
 
 UNFINISHED = "If it is still being written, use --watch. Otherwise copy or save it again."
 
@@ -76,24 +77,38 @@ def check_adapter(saved: Mapping[str, int] | None, needed: Mapping[str, int] | N
         )
 
     def layer(name: str) -> str:
-        return name.removeprefix("base_model.model.").replace("language_model.", "")
+        """Leaves out what depends on the class that held the layer, and on its wrappers."""
+        return re.sub(r"^((base_model|model|language_model|transformer)\.)+", "", tensor_names.unwrapped(name))
 
     # A tied head has no parameter of its own, and image encoders are not loaded.
     layers = {layer(name).rpartition(".")[0] for name in needed} | {"lm_head"}
     for name in saved:
         adapted, is_lora, _ = layer(name).partition(".lora_")
-        if is_lora and adapted not in layers and not re.search("visual|vision", adapted):
+        if is_lora and adapted not in layers and not re.search(tensor_names.NOT_TEXT, adapted):
             raise InputError(
                 f"its adapter would not take effect: its base has no layer {adapted}.",
                 "Name the base that it was trained on with --base, or save it from the unwrapped model.",
             )
 
 
+def wrapper_of(saved: Mapping[str, int] | None, needed: Mapping[str, int] | None, prefix: str) -> str:
+    """Returns the prefix that must be taken off the saved names, which only the `hf` engine does."""
+    wrappers = (match[0] for name in saved or () if (match := re.search(tensor_names.WRAPPERS, name)))
+    outer = tensor_names.outer_prefix(saved, needed, prefix) if saved and needed else ""
+    # Both engines know where a multimodal model keeps its text model.
+    return next(wrappers, "" if "language_model" in outer else outer)
+
+
 def check_filled(saved: Mapping[str, int] | None, needed: Mapping[str, int] | None, prefix: str) -> None:
     """Refuses weights that lack a parameter. vLLM would leave some of those uninitialised, without a word."""
     if saved is None or needed is None:
         return
-    spare = {name.removeprefix(f"{prefix}."): size for name, size in saved.items()}
+    tensor_names.check_known(saved, needed)
+    outer = tensor_names.outer_prefix(saved, needed, prefix)
+    spare = {
+        tensor_names.unwrapped(name).removeprefix(outer).removeprefix(f"{prefix}."): size
+        for name, size in saved.items()
+    }
     missing = {}
     for name, size in needed.items():
         held = spare.pop(name.removeprefix(f"{prefix}."), None)

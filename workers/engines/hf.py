@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from evalsweep.tasks.errors import InputError
-from evalsweep.workers.checkpoint.config import load_config, model_class
 from evalsweep.workers.checkpoint.positions import depends_on_window
 from evalsweep.workers.engines import self_check
 from evalsweep.workers.engines.base import ADAPTER, Settings, Sink, check_arguments
+from evalsweep.workers.engines.hf_loading import load_model
 from evalsweep.workers.engines.tokens import TokenEngine, TokenSequence
 from evalsweep.workers.errors import explain, is_out_of_memory
 
@@ -74,12 +74,13 @@ class Transformers(TokenEngine):
     def _model(self, folder: Path) -> Any:
         from evalsweep.workers.engines.hf_adapter import Adaptable
 
-        if self._base is None:
+        if self._base is None or self._base.is_changed:
             self.close()
-            model = load_model(folder, self.settings, self._device)
+            model = load_model(folder, self.settings, self._device, self.sink.notice)
             if not self.settings.adapter_rank:
                 return model
-            self._base = Adaptable(model, self.settings)
+            self._base = Adaptable(model, folder / ADAPTER, self.settings)
+            self.settings = self._base.settings
         elif self._packs:
             _restore_attention(self._loaded)
         return self._base.adapt(folder / ADAPTER)
@@ -170,32 +171,3 @@ def _try_packing(model: Any, settings: Settings) -> str | None:
 
 def _restore_attention(model: Any) -> None:
     model.set_attn_implementation(model.get_correct_attn_implementation(None))
-
-
-def load_model(folder: Path, settings: Settings, device: str) -> Any:
-    """Returns the model as transformers loads it, without any of our shortcuts."""
-    import torch
-
-    arguments = settings.arguments
-    trusted = settings.trust_remote_code
-    config = load_config(folder, arguments.get("hf_overrides", {}), trust_remote_code=trusted, strict=True)
-    model, report = model_class(config).from_pretrained(
-        folder,
-        config=config,
-        dtype=getattr(torch, settings.dtype),
-        device_map="auto" if device == "cuda" and torch.cuda.device_count() > 1 else device,
-        attn_implementation=arguments.get("attn_implementation"),
-        output_loading_info=True,
-        trust_remote_code=trusted,
-        local_files_only=True,
-        # Newer releases would otherwise fetch compiled kernels from the hub, and run them in place of their own layers.
-        use_kernels=False,
-    )
-    # transformers fills a missing tensor with random numbers, and only warns.
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"its weights lack the tensor {missing[0]}.", "Save the whole model again.")
-    if device == "cpu":
-        # These may still be mapped from the files, where a trainer could overwrite them under us.
-        for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = tensor.data.clone()
-    return model.eval()

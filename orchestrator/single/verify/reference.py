@@ -12,7 +12,7 @@ from evalsweep.tasks.requests import Request
 from evalsweep.workers.decoding import Answer
 from evalsweep.workers.encoding import Encoder, load_tokenizer
 from evalsweep.workers.engines.base import ADAPTER, Settings
-from evalsweep.workers.engines.hf import load_model
+from evalsweep.workers.engines.hf_loading import load_model
 
 _WEAKENING = 0.8
 

@@ -1,5 +1,6 @@
 """No fault may leave a plausible wrong score."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -208,9 +209,25 @@ def test_full_disk_is_a_clear_error_and_leaves_a_sound_store(user, model, small_
     outcome = finish(driver, status=1)
     assert "disk is full" in outcome["problems"][0] or "No space left" in outcome["problems"][0]
     (small_disk / "filler").unlink()
-    assert user.run(*arguments)["requests"]["reused"] >= 10
+    assert user.run(*arguments)["requests"]["reused"] == outcome["requests"]["computed"] >= 10
     assert count_right_responses(user, model) == 200
     assert {row["state"] for row in user.query("doctor", "--rebuild") if row["check"] != "filesystem"} == {"ok"}
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_ray_that_times_out_on_starting_is_started_again(user, model):
+    driver = user.launch("-c", model, "-t", "choose", *scripted())
+    frozen = []
+    while not frozen:
+        assert driver.poll() is None
+        with contextlib.suppress(psutil.Error):
+            named = (process for process in psutil.process_iter(["name"]) if process.info["name"] == "gcs_server")
+            frozen = [process for process in named if process.environ().get("TEST_OWNER") == user.env["TEST_OWNER"]]
+        time.sleep(0.02)
+    frozen[0].suspend()
+    assert finish(driver)["status"] == "complete" and "trying again" in driver.errors.read_text()
+    wait_for(lambda: not user.processes(), 20)
 
 
 def test_shard_that_is_cut_short_is_rebuilt(returning, finished):

@@ -1,77 +1,204 @@
-"""Kills the driver and its workers at random moments. `make soak` runs it; SOAK_SEED picks the moments."""
+"""Kills sweeps again and again, and compares what they leave with an undisturbed run. SOAK_SEED picks the points."""
 
 import contextlib
+import itertools
+import json
 import os
 import random
+import shutil
 import sqlite3
 import time
 from collections import Counter
+from typing import NamedTuple
 
 import pytest
 
 from evalsweep.orchestrator.history.rows import run_rows
-from support import tiny
-from support.user import finish, read_trace, scripted, user_with, values, wait_for
+from evalsweep.orchestrator.store import sealed
+from support import fork_server, tiny
+from support.user import read_trace, scripted, user_with, values, wait_for
 
-KILLS = 50
+CHECKPOINTS = 12
+KILLS = int(os.environ.get("SOAK_KILLS", 1000))
+# The phases in which a fault may strike, each with about the most steps that it takes, and whether only writes count.
+POINTS = {
+    "preparing": (20_000, False),
+    "sharding": (12, True),
+    "saving": (5, True),
+    "scoring": (5000, False),
+    "sealing": (12, True),
+    "committing": (20, True),
+    "gc": (25, True),
+}
 
 
 def answers(user):
-    return [(row["step"], row["task"], row["doc_id"], row["responses"]) for row in user.query("samples")]
+    return sorted((row["step"], row["task"], row["doc_id"], row["responses"]) for row in user.query("samples"))
+
+
+class Undisturbed(NamedTuple):
+    sweep: tuple
+    scores: list
+    answers: list
+    fingerprints: dict
+    """It has each checkpoint's, under the hash of its weights."""
+    deletable: set
+    """These answers are of the task `extra`, whose results `gc` is told to delete."""
+
+
+class Round:
+    """This is one sweep from an empty store to its end, with faults on its way."""
+
+    def __init__(self, user, undisturbed, rng, counts):
+        self.user, self.undisturbed, self.rng, self.counts = user, undisturbed, rng, counts
+        self.trace = user.folder / "trace"
+        self.saved = set()
+        self.traced = 0
+        self.marks = (user.folder / f"mark{number}" for number in itertools.count())
+
+    def run(self):
+        early = self.rng.choices(["preparing", "sharding", "clock"], k=5)
+        later = self.rng.choices(["saving", "scoring", "sealing", "committing", "clock"], k=14)
+        for point in (*early, *later, "end", "gc", "gc", "gc", "end"):
+            if point == "end":
+                outcome = self.user.run(*self.undisturbed.sweep, *scripted(trace=self.trace))
+            elif point == "clock":
+                self.strike_by_the_clock(self.rng.randint(0, 3) if "ray" in self.user.marks else 0)
+            else:
+                self.strike_in_phase(point, "full" if self.rng.random() < 0.12 else "kill")
+            self.check()
+        user, expected = self.user, self.undisturbed.scores
+        assert values(outcome["scores"], "step", "stderr") == values(expected, "step", "stderr")
+        assert len(user.query("scores", "--all")) == len(expected)
+        assert answers(user) == self.undisturbed.answers
+        assert select(user.store, "SELECT count(*) FROM journal") == [(0,)]
+        assert "failed" not in {row["state"] for row in user.query("doctor", "--rebuild")}
+        assert values(user.query("scores"), "step") == values(expected, "step")
+
+    def launch(self):
+        engine = scripted(trace=self.trace, delay=0.002)
+        return self.user.start(
+            "run", *self.user.data, *self.undisturbed.sweep, *engine, "--workers", self.rng.randint(1, 2)
+        )
+
+    def strike_in_phase(self, phase, kind):
+        most, writes = POINTS[phase]
+        mark = next(self.marks)
+        entry = 0 if phase in ("gc", "preparing", "sharding") else self.rng.randrange(3)
+        fault = {"phase": phase, "kind": kind, "entry": entry, "call": self.rng.randrange(most), "writes": writes}
+        self.user.env[fork_server.FAULT] = json.dumps(fault | {"mark": str(mark)})
+        if phase == "gc":
+            process = self.user.start("gc", "--yes", "-c", f"run@{self.rng.randint(1, CHECKPOINTS)}", "-t", "extra")
+        else:
+            process = self.launch()
+        del self.user.env[fork_server.FAULT]
+        _, stderr = process.communicate(timeout=300)
+        assert "Traceback" not in stderr and process.returncode in (-9, 0, 1, 2), (fault, stderr)
+        self.counts[kind, phase] += mark.exists()
+
+    def strike_by_the_clock(self, victims):
+        driver = self.launch()
+        for _ in range(victims):
+            if not (workers := wait_for(lambda: self.workers() or driver.poll() is not None)) or workers is True:
+                break
+            time.sleep(self.rng.uniform(0, 0.5))
+            self.rng.choice(workers).kill()
+            self.counts["kill", "a worker"] += 1
+        time.sleep(
+            self.rng.uniform(0, 0.3) if victims else self.rng.uniform(0.05, 5 if "ray" in self.user.marks else 1)
+        )
+        self.counts["kill", "the driver, by the clock"] += driver.poll() is None
+        driver.kill()
+        driver.communicate()
+
+    def workers(self):
+        running = [run for run in run_rows(self.user.store, 1) if run["state"] == "running"]
+        listed = {worker["pid"] for run in running for worker in run["workers"]}
+        return [process for process in self.user.processes() if process.pid in listed] if listed else []
+
+    def check(self):
+        """Asserts that no process is left, the store is sound, and no saved answer was lost or computed again."""
+        with contextlib.suppress(AssertionError):
+            wait_for(lambda: not self.user.processes(), 20)
+        assert [process.cmdline() for process in self.user.processes()] == []
+        lines, store = read_trace(self.trace), self.user.store
+        computed = {(self.undisturbed.fingerprints[line["weights"]], line["key"]) for line in lines[self.traced :]}
+        assert not self.saved & computed
+        self.traced = len(lines)
+        if not (store / "results.db").exists() or not select(store, "SELECT 1 FROM sqlite_master"):
+            assert not self.saved
+            return
+        assert select(store, "PRAGMA integrity_check") == [("ok",)]
+        now = {*select(store, "SELECT fingerprint, key FROM journal"), *sealed_answers(store, "task != 'extra'")}
+        now -= self.undisturbed.deletable
+        assert now >= self.saved
+        self.saved = now
+
+
+def select(store, query):
+    with contextlib.closing(sqlite3.connect(store / "results.db")) as database:
+        return database.execute(query).fetchall()
+
+
+def sealed_answers(store, condition):
+    """Returns the fingerprint and the key of each response of the results that meet the condition."""
+    query = (
+        f"SELECT DISTINCT sealed.fingerprint, file FROM sealed JOIN results ON sealed.id = sealed_id WHERE {condition}"
+    )
+    return {(fingerprint, key) for fingerprint, file in select(store, query) for key in sealed.read_keys(store / file)}
+
+
+@pytest.fixture
+def undisturbed(tmp_path_factory, model, mirror, prepared_store):
+    folder = tmp_path_factory.mktemp("soak")
+    tiny.training_run(model, folder / "run", range(1, CHECKPOINTS + 1))
+    (folder / "extra.csv").write_text("question,answer\nSky?,blue\nSea?,green\n")
+    sweep = ("-c", folder / "run", "-t", f"choose,write,exam,{folder / 'extra.csv'}", "--limit", 12)
+    with user_with(prepared_store, tmp_path_factory.mktemp("undisturbed"), mirror) as user:
+        scores = user.run(*sweep, *scripted())["scores"]
+        files = select(user.store, "SELECT * FROM fingerprints")
+        fingerprints = {json.loads(hashes)["model.safetensors"]: fingerprint for fingerprint, hashes in files}
+        return Undisturbed(sweep, scores, answers(user), fingerprints, sealed_answers(user.store, "task = 'extra'"))
+
+
+@pytest.fixture
+def soak(undisturbed, tmp_path_factory, mirror, prepared_store):
+    def soak(pool, share):
+        """Runs sweeps until they have had this share of the kills, and returns how often each fault struck."""
+        rng, counts = random.Random(f"{os.environ.get('SOAK_SEED', 0)} {pool}"), Counter()
+        sweeps = kills = 0
+        while kills < share * KILLS:
+            with user_with(prepared_store, tmp_path_factory.mktemp("round"), mirror) as user:
+                shutil.rmtree(user.store)
+                Round(user, undisturbed, rng, counts).run()
+            shutil.rmtree(user.folder)
+            sweeps += 1
+            kills = sum(count for (kind, _), count in counts.items() if kind == "kill")
+        print(f"{pool}: {kills} kills in {sweeps} sweeps; {dict(sorted(counts.items()))}")
+        return counts
+
+    return soak
 
 
 @pytest.mark.soak
-@pytest.mark.cold
-def test_fifty_kills_lose_no_answer_and_double_none(user, model, prepared_store, mirror, tmp_path_factory):
-    rng = random.Random(int(os.environ.get("SOAK_SEED", 0)))
-    tiny.training_run(model, user.folder / "run", range(1, 25))
-    sweep, trace = ("-c", user.folder / "run", "-t", "choose,write,exam"), user.folder / "trace"
-    with user_with(prepared_store, tmp_path_factory.mktemp("undisturbed"), mirror) as calm:
-        expected = calm.run(*sweep, *scripted())
-        expected_answers = answers(calm)
+@pytest.mark.ray
+def test_kills_on_ray_lose_no_answer_and_double_none(soak):
+    assert soak("Ray", 0.25)["kill", "a worker"]
 
-    def launch():
-        return user.launch(*sweep, *scripted(trace=trace, delay=0.02), "--workers", rng.randint(1, 3))
 
-    def workers():
-        assert driver.poll() is None, f"the sweep ended after {kills.total()} kills:\n{driver.errors.read_text()}"
-        listed = {worker["pid"] for run in run_rows(user.store, 1) for worker in run["workers"]}
-        return [process for process in user.processes() if process.pid in listed]
+@pytest.mark.soak
+def test_kills_on_the_local_pool_lose_no_answer_and_double_none(soak):
+    counts = soak("the local pool", 0.75)
+    assert all(counts[kind, phase] for phase in POINTS for kind in ("kill", "full"))
 
-    kills, moments, driver = Counter(), [], launch()
-    while kills.total() < KILLS:
-        victim, place = rng.choice(["driver", "worker"]), rng.random()
-        if victim == "worker":
-            wait_for(workers)
-            time.sleep(rng.uniform(0, 2))
-            living = wait_for(workers)
-            living[int(place * len(living))].kill()
-            moments.append(time.time())
-        else:
-            time.sleep(rng.uniform(0.1, 6))
-            driver.kill()
-            moments.append(time.time())
-            driver.communicate()
-            with contextlib.suppress(AssertionError):
-                wait_for(lambda: not user.processes(), 20)
-            assert [process.cmdline() for process in user.processes()] == []
-            driver = launch()
-        kills[victim] += 1
-    outcome = finish(driver)
 
-    assert values(outcome["scores"], "step", "stderr") == values(expected["scores"], "step", "stderr")
-    assert len(user.query("scores", "--all")) == len(expected["scores"])
-    assert sorted(answers(user)) == sorted(expected_answers)
-    times = {}
-    for line in read_trace(trace):
-        times.setdefault((line["weights"], line["key"]), []).append(line["time"])
-    assert len(times) == expected["requests"]["computed"]
-    repeated = [moment for answered in times.values() for moment in sorted(answered)[:-1]]
-    # A killed driver's workers go on for a moment, until they are stopped.
-    assert all(any(-1.5 < repeat - moment < 4 for moment in moments) for repeat in repeated), (
-        "a saved answer was computed again"
-    )
-    with contextlib.closing(sqlite3.connect(user.store / "results.db")) as database:
-        assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
-        assert database.execute("SELECT count(*) FROM journal").fetchall() == [(0,)]
-    print(f"\n{dict(kills)}; {len(times):,} answers, {len(repeated):,} computed again around a kill")
+@pytest.mark.parametrize("call", [0, 1, 2, 3, 4, 6, 9, 12])
+def test_gc_that_is_killed_leaves_no_score_without_its_samples_and_is_finished_by_the_next(returning, call):
+    fault = {"phase": "gc", "kind": "kill", "entry": 0, "call": call, "writes": True, "mark": "struck"}
+    returning.env[fork_server.FAULT] = json.dumps(fault)
+    returning.call("gc", "--yes", "-t", "write", status=-9)
+    del returning.env[fork_server.FAULT]
+    assert "failed" not in {row["state"] for row in returning.query("doctor", "--rebuild")}
+    is_deleted = not returning.query("scores", "-t", "write")
+    returning.call("gc", "--yes", *([] if is_deleted else ["-t", "write"]))
+    assert len(list(returning.store.glob("results/*/*"))) == 10

@@ -1,14 +1,24 @@
 """`evalsweep lm-eval`."""
 
+import argparse
+import ast
 import json
+import re
 import shlex
 import subprocess
 import sys
+from importlib.metadata import metadata
+from pathlib import Path
 
 import pytest
 
 from evalsweep.orchestrator import InputError
+from evalsweep.orchestrator.plan.engine_choice import split_arguments
 from evalsweep.orchestrator.sweep.lm_eval_line import as_sweep, parse
+from evalsweep.orchestrator.sweep.lm_eval_table import FLAGS, MODEL_ARGUMENTS
+from evalsweep.orchestrator.sweep.spec import checkpoint_entries
+from evalsweep.tasks.options import resolve_sampling
+from evalsweep.workers import devices
 from support import tiny
 from support.user import DEFINITIONS, ROOT
 
@@ -31,7 +41,11 @@ def test_command_line_becomes_a_sweep():
     ("flags", "named"),
     [
         ("--predict_only", "--predict_only"),
-        ("--wandb_args project=x", "--wandb_args"),
+        ("--model_args delta=other", "delta in --model_args"),
+        ("--model_args backend=seq2seq", "backend"),
+        ("--model_args subfolder=step1", "subfolder"),
+        ("--model_args 'chat_template_args={\"effort\":1}'", "chat_template_args"),
+        ("--model vllm --model_args truncation_side=middle", "truncation_side"),
         ("--no_such_flag", "--no_such_flag"),
         ("--model gguf", "--model gguf"),
         ("--model_args prefix_token_id=1", "prefix_token_id"),
@@ -46,6 +60,85 @@ def test_command_line_becomes_a_sweep():
 def test_flag_that_cannot_be_honoured_is_refused_by_name(flags, named):
     with pytest.raises(InputError, match=named):
         as_sweep(parse(shlex.split(f"--tasks arc_easy --model_args pretrained=x {flags}")))
+
+
+def test_table_has_every_flag_and_model_argument_of_lm_eval_and_the_manual_names_each():
+    import lm_eval
+    from lm_eval._cli.run import Run
+
+    parser = Run.create(argparse.ArgumentParser().add_subparsers())._parser
+    assert {action.dest for action in parser._actions} - {"help"} == FLAGS.keys()
+    for engine, file in {"hf": "huggingface.py", "vllm": "vllm_causallms.py"}.items():
+        # Its vLLM class cannot be imported without vLLM.
+        nodes = ast.walk(ast.parse((Path(lm_eval.__file__).parent / "models" / file).read_text()))
+        init = next(node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == "__init__")
+        assert {argument.arg for argument in init.args.args[1:]} <= MODEL_ARGUMENTS[engine].keys()
+    manual = (ROOT / "docs" / "lm-eval.md").read_text()
+    sections = dict(section.lower().split("\n", 1) for section in manual.split("\n## ")[1:])
+    named = [("--", FLAGS), *(("", table) for table in MODEL_ARGUMENTS.values())]
+    for dashes, name, kind in ((dashes, name, own.kind) for dashes, table in named for name, own in table.items()):
+        assert f"`{dashes}{name}`" in sections[kind], name
+
+
+@pytest.mark.parametrize("engine", MODEL_ARGUMENTS)
+def test_each_model_argument_is_passed_over_or_refused_by_name_as_the_table_says(engine):
+    def sweep(argument, notice):
+        return as_sweep(parse(["--model", engine, "--tasks", "t", "--model_args", "pretrained=x", argument]), notice)
+
+    for name, treatment in MODEL_ARGUMENTS[engine].items():
+        notices = []
+        if treatment.kind == "refused":
+            with pytest.raises(InputError, match=name):
+                sweep(f"{name}=7", notices.append)
+        elif treatment.kind == "passed over":
+            assert sweep(f"{name}=7", notices.append).engine_args == {} and name in notices.pop()
+        for value in treatment.harmless:
+            assert sweep(f"{name}={value}", notices.append).engine_args == {} and not notices
+
+
+def test_each_command_in_lm_evals_readme_runs_or_is_refused_for_one_of_its_own_words():
+    text = metadata("lm_eval").get_payload().replace("\\\n", " ")
+    lines = re.findall(r"^(?:(?:accelerate|torchrun) .*?)?lm[-_]eval +((?:--|ls |run ).*)$", text, re.MULTILINE)
+    taken = 0
+    for line in (re.sub(r"\{\w+\}", "2", line) for line in lines):
+        words = shlex.split(line.replace("```", "")) + ["--model_args", "pretrained=x"] * ("pretrained=" not in line)
+        try:
+            checkpoint_settings = checkpoint_entries(as_sweep(parse(words)))[0]
+            taken += bool(split_arguments(checkpoint_settings))
+        except InputError as error:
+            refused = re.fullmatch(r"evalsweep cannot honour (?:`lm-eval )?([\w-]+).*", error.cause)
+            assert refused and refused[1] in line and error.remedy, (line, error)
+    assert len(lines) > 30 and taken >= 10
+
+
+def test_config_file_is_read_and_flags_win_over_it(tmp_path):
+    text = (
+        "model: vllm\nmodel_args: {pretrained: org/name, max_gen_toks: 999}\ntasks: [a, b]\nnum_fewshot: 0\nlimit: 5\n"
+    )
+    (tmp_path / "eval.yaml").write_text(
+        text + "seed: 3\napply_chat_template: true\nlog_samples: false\nwrite_out: true"
+    )
+    notices = []
+    sweep = as_sweep(parse(["--config", str(tmp_path / "eval.yaml"), "--limit", "2"], notices.append))
+    assert (sweep.engine, sweep.fewshot, sweep.limit, sweep.chat, sweep.prompt_seeds) == ("vllm", 0, 2, True, (3,) * 4)
+    assert [task.name for task in sweep.tasks] == ["lm-eval|a", "lm-eval|b"] and "--write_out" in notices[0]
+    budgets = [resolve_sampling(task, sweep.gen).max_tokens for task in ({}, {"max_gen_toks": 5})]
+    assert budgets == [999, 5]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "words", "expected"),
+    [
+        (4, "parallelize=True --device cuda:0", {"tensor_parallel_size": 4}),
+        (0, "parallelize=True", {}),
+        (0, "--device cuda:0", {}),
+        (1, "--device cuda", {"device": "cuda"}),
+        (0, "--device mps:0", {"device": "mps"}),
+    ],
+)
+def test_model_is_placed_where_lm_eval_would_place_it(monkeypatch, gpus, words, expected):
+    monkeypatch.setattr(devices, "gpu_names", lambda: ["H100"] * gpus)
+    assert as_sweep(parse(f"--tasks t --model_args pretrained=x {words}".split())).engine_args == expected
 
 
 def read_output(folder):

@@ -68,8 +68,6 @@ def test_adapter_is_keyed_by_its_base_and_refused_if_it_does_not_fit_it(user, mo
     assert fingerprint() == fingerprint("--base", same) != fingerprint("--base", other)
     assert "its base './gone' is not a folder here" in user.refused("-c", folder, "-t", "choose", "--base", "./gone")
     tensors = load_file(folder / "adapter_model.safetensors")
-    renamed = {name.replace("layers.1.", "layers.1._orig_mod."): tensor.clone() for name, tensor in tensors.items()}
+    renamed = {name.replace("layers.1.", "blocks.1."): tensor.clone() for name, tensor in tensors.items()}
     save_file(renamed, folder / "adapter_model.safetensors")
-    assert "would not take effect: its base has no layer model.layers.1._orig_mod" in user.refused(
-        "-c", folder, "-t", "choose"
-    )
+    assert "would not take effect: its base has no layer blocks.1" in user.refused("-c", folder, "-t", "choose")

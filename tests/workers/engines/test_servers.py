@@ -273,8 +273,25 @@ def test_tokens_that_a_server_had_cached_do_not_count_as_computed(serve):
     assert counts == [6, 3]
 
 
-def test_kobold_that_adds_no_bos_is_not_taken_to_have_cut_the_prompt(serve):
-    assert ask(*connect(serve(Kobold, adds_bos=False).url), [asking("a b c", 2)])[0].text == " 3 tokens"
+@pytest.mark.parametrize(("is_newer", "adds_bos"), [(False, True), (False, False), (True, True), (True, False)])
+def test_kobolds_way_with_bos_is_learnt_and_a_cut_of_one_token_is_still_caught(serve, is_newer, adds_bos):
+    engine, sink = connect(serve(Kobold, is_newer=is_newer, adds_bos=adds_bos, context=100).url)
+    prompts = ["a b c", "<s>a b c", "w " * (98 - adds_bos), "w " * (99 - adds_bos)]
+    plain, with_bos, fitting, cut = ask(engine, sink, [asking(prompt, 2) for prompt in prompts])
+    assert (plain.text, with_bos.text, fitting.text) == (f" {3 + adds_bos} tokens", " 4 tokens", " 98 tokens")
+    assert cut.reason == "KoboldCpp cut the prompt to 98 of its 99 tokens"
+
+
+def test_newer_kobold_stand_in_treats_bos_as_the_recordings_do(serve, shared_data):
+    server = serve(Kobold, is_newer=True, adds_bos=False)
+    for path in sorted(shared_data.glob("server-replies/koboldcpp-1.104-[ct]*.json")):
+        recorded = json.loads(path.read_text())
+        body, expected = recorded["request"]["body"], recorded["response"]["body"]
+        # The recorded prompts have five tokens, after the BOS with which one of them begins.
+        prompt = "<s>" * body["prompt"].startswith("<") + "a b c d e"
+        _, reply = server.handle(recorded["request"]["path"], body | {"prompt": prompt}, {})
+        counts = [own.get("value") or own["usage"]["prompt_tokens"] for own in (reply, expected)]
+        assert counts[0] == counts[1], path.name
 
 
 @pytest.mark.slow

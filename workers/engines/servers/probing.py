@@ -52,6 +52,7 @@ def probe(client: Client, model: str | None, label: str = "") -> Served:
     try:
         served = describe(client, model, label)
         served = _try_generating(client, served) if served.kind in (VLLM, OTHER) else served
+        served = Kobold(client, served).with_habits(TEXT) if served.kind == KOBOLD else served
         return _try_scoring(client, served)
     except (Rejected, *MALFORMED) as error:
         raise InputError(
@@ -84,7 +85,8 @@ def describe(client: Client, model: str | None, label: str = "") -> Served:
 def check_same(client: Client, served: Served, tolerance: float) -> None:
     """Refuses a server that answers otherwise than `served`, after a restart or when it is to share the work."""
     now = probe(client, served.model)
-    same = (now.kind, now.reported) == (served.kind, served.reported) and (now.window or 0) >= (served.window or 0)
+    same = (now.kind, now.reported, now.adds_bos) == (served.kind, served.reported, served.adds_bos)
+    same &= (now.window or 0) >= (served.window or 0)
     assert served.trace and now.trace
     if not same or (served.trace.is_steady and now.trace.is_steady and not served.trace.matches(now.trace, tolerance)):
         raise InputError(

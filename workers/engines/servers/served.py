@@ -87,6 +87,10 @@ class Served:
     trace: Trace | None = None
     always_samples: bool = False
     """OpenAI's reasoning models, for example, take no temperature but 1."""
+    adds_bos: bool = True
+    """KoboldCpp may count a BOS that it does not put before the prompt."""
+    counts_without_bos: bool = False
+    """Newer versions of KoboldCpp can be asked to leave that BOS out of a count."""
 
     @property
     def unsupported(self) -> tuple[str, ...]:
