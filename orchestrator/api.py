@@ -33,6 +33,7 @@ from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.sweep.spec import Sweep
 from evalsweep.orchestrator.task_process import TaskProcess
 from evalsweep.orchestrator.trackers.publisher import Publisher
+from evalsweep.orchestrator.upkeep import garbage
 from evalsweep.orchestrator.watch import staging
 from evalsweep.orchestrator.watch.converting import Converter
 from evalsweep.orchestrator.watch.intake import Intake
@@ -122,6 +123,9 @@ class Run:
 
     def _find(self, *, watching: bool) -> list[Candidate]:
         has_store = Database.exists(self._store)
+        if has_store:
+            garbage.finish_deleting(self._database)
+            self._selection.known_paths.update(results.paths(self._database))
         candidates, errors = self._selection.find(
             lambda spec: staging.survivors(self._database, spec) if has_store else [], skip_clashes=watching
         )

@@ -98,7 +98,7 @@ class Prompting:
     def _choose_marks(self) -> Marks:
         start, end = self._named_start, self._named_end
         if end is None:
-            marks = (start and reasoning.opened_by(start)) or self._found or reasoning.USUAL
+            marks = reasoning.starting_with(start, self._found) if start else self._found or reasoning.USUAL
         else:
             marks = reasoning.ending_with(end, [self._found, reasoning.of_tokenizer(self._model.tokenizer)])
         return marks if start is None else Marks(start, marks.end)

@@ -73,7 +73,7 @@ def of_template(template: str, chat: Callable[..., str]) -> Marks | None:
     with contextlib.suppress(Unsuited, TypeError, ValueError):
         prompt = chat(_QUESTION, think=True)
         # Olmo 3's template opens the reasoning, and never shows how it ends.
-        if (last := _OPENING.findall(prompt)[-1:]) and prompt.rstrip().endswith(last[0]):
+        if (last := _OPENING.findall(prompt)[-1:]) and prompt.rstrip().endswith(last[0]) and "|" not in last[0]:
             return Marks(last[0], _ends_of(last[0])[0])
         return _around_reasoning(prompt, chat)
     return None
@@ -98,6 +98,17 @@ def of_tokenizer(tokenizer: Any) -> Marks | None:
             return Marks(start.strip(), end.strip())
     added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
     return USUAL if USUAL.end in added else in_text(" ".join(added))
+
+
+def starting_with(start: str, known: Marks | None) -> Marks:
+    """Returns the marks for a start that the user has named."""
+    if known and known.start == start:
+        return known
+    if marks := opened_by(start) or (
+        re.fullmatch(r"<[\w:-]+>|\[[\w:-]+\]", start) and Marks(start, _ends_of(start)[0])
+    ):
+        return marks
+    raise Unsuited(f"nothing says what ends the reasoning that {start} begins.", "Name that with --think-end.")
 
 
 def ending_with(end: str, known: Iterable[Marks | None]) -> Marks:

@@ -1,5 +1,6 @@
 """Reads what an adapter's config says of its base, and of how it can be loaded."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -80,6 +81,8 @@ def read_adapter(where: str, files: Mapping[str, File], config: Mapping[str, Any
         and not any(tensor.startswith("base_model.model.layers.") for tensor in tensors or ())
     )
     rank = next((size for size in _RANKS if size >= max(ranks)), max(ranks))
+    if config.get("layer_replication"):  # It has layers that its base lacks.
+        tensors = None
     return Adapter({f"{ADAPTER}/{file}": files[file] for file in (CONFIG, name)}, rank, is_plain, tensors, targets)
 
 
@@ -89,15 +92,18 @@ def find_base(checkpoint: Checkpoint, config: Mapping[str, Any]) -> str:
     if hub_reference(base) and ("@" in base or not Path(base).parent.is_dir()):
         revision = None if checkpoint.spec.base else config.get("revision")
         return f"{base}@{revision}" if revision else base
-    # The config's path is relative to where the trainer ran, which is most often above what it saved.
-    above = () if checkpoint.spec.base else Path(checkpoint.path).parents
-    places = [absolute(base), *(absolute(str(folder / base)) for folder in above if folder.is_absolute())]
-    if not base or (found := next((place for place in places if place.is_dir()), None)) is None:
+    places = {absolute(base)} if absolute(base).is_dir() else set()
+    if not (places or checkpoint.spec.base):
+        # The config's path is relative to where the trainer ran, which is most often above what it saved. A folder
+        # that holds the adapter is the trainer's output, which may have the same name.
+        above = (absolute(str(folder / base)) for folder in Path(checkpoint.path).parents if folder.is_absolute())
+        places = {place for place in above if place.is_dir() and not Path(checkpoint.path).is_relative_to(place)}
+    if not base or len(places) != 1:
         raise InputError(
             f"{checkpoint.path} is an adapter, and its base '{base}' is not a folder here.",
             "Name the base's folder or hub id with --base.",
         )
-    return str(found)
+    return str(places.pop())
 
 
 def is_merged(checkpoint: Checkpoint, files: Mapping[str, File], config: Mapping[str, Any]) -> bool:
@@ -107,12 +113,11 @@ def is_merged(checkpoint: Checkpoint, files: Mapping[str, File], config: Mapping
     # torchtune saves the merged model, and the adapter both in peft's format and in its own.
     if not files.keys() & set(WEIGHTS) or "adapter_model.pt" in files:
         return True
-    # The weights may be the base or the merged model. Either way, the adapter on the base that it names is right.
-    try:
-        find_base(checkpoint, config)
-    except InputError:
-        raise InputError(
-            f"{checkpoint.path} holds both a model and an adapter, whose base is gone.",
-            f"If the model has the adapter merged in, add --base {NO_BASE}. If not, add --base {checkpoint.path}",
-        ) from None
-    return False
+    # The weights may be the base or the merged model. Either way, the adapter on a base that lies elsewhere is right.
+    with contextlib.suppress(InputError):
+        if Path(find_base(checkpoint, config)).resolve() != Path(checkpoint.path).resolve():
+            return False
+    raise InputError(
+        f"{checkpoint.path} holds both a model and an adapter, and no other base is at hand.",
+        f"If the model has the adapter merged in, add --base {NO_BASE}. If not, add --base {checkpoint.path}",
+    )

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evalsweep.orchestrator.checkpoints import distributed, hub, numbering, searching, single_files
-from evalsweep.orchestrator.checkpoints.naming import GENERIC, Namer, Names
+from evalsweep.orchestrator.checkpoints.naming import GENERIC, Namer, Names, on_disk_or
 from evalsweep.orchestrator.sweep.spec import CheckpointSpec
 from evalsweep.orchestrator.text import label
 from evalsweep.tasks.errors import InputError
@@ -94,12 +94,17 @@ def is_pattern(revision: str) -> bool:
     return bool(set(revision) & set("*?["))
 
 
-def discover(spec: CheckpointSpec, notice: Callable[[str], None] = warnings.warn) -> list[Checkpoint]:
-    """Returns the checkpoints that one entry of a sweep names, in the order of their steps."""
+def discover(
+    spec: CheckpointSpec, notice: Callable[[str], None] = warnings.warn, known: Iterable[str] = ()
+) -> list[Checkpoint]:
+    """Returns the checkpoints that one entry of a sweep names, in the order of their steps.
+
+    `known` are the paths of checkpoints that were seen before, and may be gone.
+    """
     if spec.engine == "server" and _is_label(spec.path):
         return [_labelled(spec)]
     reference = None if single_files.is_single(spec.path) else hub_reference(spec.path)
-    checkpoints = _on_hub(*reference, spec, notice) if reference else _on_disk(spec)
+    checkpoints = _on_hub(*reference, spec, notice) if reference else _on_disk(spec, known)
     return sorted(checkpoints, key=Checkpoint.place)
 
 
@@ -137,7 +142,7 @@ def _checkpoints(by_path: dict[str, Names], spec: CheckpointSpec) -> list[Checkp
     return checkpoints
 
 
-def _on_disk(spec: CheckpointSpec) -> list[Checkpoint]:
+def _on_disk(spec: CheckpointSpec, known: Iterable[str]) -> list[Checkpoint]:
     path = absolute(spec.path)
     if path.is_file() and not (single_files.is_single(path.name) or distributed.is_lightning(path.name)):
         raise InputError(f"{spec.path} is a file.", "Name a .gguf or .irpa file, or the folder that holds config.json.")
@@ -146,7 +151,7 @@ def _on_disk(spec: CheckpointSpec) -> list[Checkpoint]:
         raise NothingThere(
             f"the checkpoint {spec.path} does not exist.", "Give a folder, a glob, or a hub id (org/name)."
         )
-    namer = Namer(spec.step_pattern)
+    namer = Namer(spec.step_pattern, on_disk_or(known))
     folders: dict[str, Names] = {}
     formats: dict[str, distributed.Format | None] = {}
     files: dict[str, Checkpoint] = {}
@@ -169,6 +174,8 @@ def _on_disk(spec: CheckpointSpec) -> list[Checkpoint]:
     # A trainer's shards need no converting where their export lies beside them, as `step1000-hf` does.
     exported = {(named.model, named.step) for named in found if named.step is not None and not named.distributed_format}
     found = [named for named in found if not (named.distributed_format and (named.model, named.step) in exported)]
+    if not spec.convert and not all(named.distributed_format for named in found):  # Lightning keeps these to resume.
+        found = [named for named in found if named.distributed_format != distributed.LIGHTNING]
     return [*found, *files.values()]
 
 

@@ -95,7 +95,9 @@ def find_layout(checkpoint: Checkpoint, hub: Hub, *, trust_remote_code: bool) ->
         files = _list(base, hub, "config.json")
         if "config.json" not in files and adapters.CONFIG in files:
             raise InputError(f"its base {base} is itself an adapter.", "Merge that one, and name it with --base.")
-        if is_whole and base != checkpoint.path and not checkpoint.spec.base:
+        if base.startswith("/") and base != str(absolute(checkpoint.spec.base or config["base_model_name_or_path"])):
+            notices.append(f"adapters of {checkpoint.model} run on {base}. If that is not their base, use --base.")
+        if is_whole and not checkpoint.spec.base:
             notices.append(
                 f"checkpoints of {checkpoint.model} that hold a model and an adapter run as the adapter on {base}.\n"
                 f"To load their own weights instead, add --base {adapters.NO_BASE}."

@@ -6,7 +6,8 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,7 +44,11 @@ class _Neighbours:
     def __init__(self, names: Collection[str], pattern: str | None) -> None:
         self.names = set(names)
         self.numbered = [own for name in names if (own := numbering.read(name, pattern)).counts]
-        self.stems = {own.stem for own in self.numbered}
+        self.stems = Counter(own.stem for own in self.numbered)
+        places = {(own.stem, own.branch, *own.counts.items()) for own in self.numbered}
+        self.has_several_runs = sum(count > 1 for count in self.stems.values()) > 1
+        self.has_several_runs |= len({place[1:] for place in places}) < len(places)
+        """Text before the number may also be a remark on one checkpoint, as in `interrupted-checkpoint-1200`."""
         self.unit = next((unit for unit in numbering.UNITS if any(unit in own.counts for own in self.numbered)), "")
         # If one is at epoch 1.5, no whole number would place the others rightly beside it.
         self.is_whole = all(own.count(self.unit) is not None for own in self.numbered if self.unit in own.counts)
@@ -55,18 +60,18 @@ class _Neighbours:
         return own.count(self.unit) if self.is_whole else None
 
     def branch(self, own: Numbering, *, with_stem: bool = True) -> str:
-        stems = {other.stem for other in self.numbered if other.branch == own.branch} if self.stems - {own.stem} else ()
         epoch = f"epoch{own.counts['epochs']}" if self.restart_each_epoch and "epochs" in own.counts else ""
-        return "-".join(filter(None, [own.stem if with_stem and len(stems) > 1 else "", own.branch, epoch]))
+        return "-".join(filter(None, [own.stem if with_stem and self.has_several_runs else "", own.branch, epoch]))
 
 
 class Namer:
     """Names the checkpoints of one search. `beside` lists the folders in a folder, and is asked once for each."""
 
-    def __init__(self, pattern: str | None, beside: Callable[[Path], Collection[str]] = searching.subfolders) -> None:
+    def __init__(self, pattern: str | None, beside: Callable[[Path], Collection[str]]) -> None:
         self._pattern = pattern
         self._beside = functools.cache(beside)
         self._summed = functools.cache(lambda parent: _Neighbours(self._beside(parent), pattern))
+        self._sides = functools.cache(lambda run: _side_models(run / name for name in searching.subfolders(run)))
 
     def revision(self, repo: str, revision: str) -> Names:
         own, neighbours = numbering.read(revision, self._pattern), self._neighbours(Path(repo), revision)
@@ -83,7 +88,9 @@ class Namer:
         namesake = self._namesake(folder)
         if (own := numbering.read(namesake.name, self._pattern)).counts:
             names = self._numbered(namesake, own, root)
-            return dataclasses.replace(names, branch="-".join(filter(None, [names.branch, _part(folder, namesake)])))
+            return dataclasses.replace(
+                names, branch="-".join(filter(None, [names.branch, self._part(folder, namesake)]))
+            )
         in_run = namesake.parent == root and root.name.lower() not in GENERIC
         run = _skip_generic(namesake.parent) if searching.is_ending(namesake.name) or in_run else namesake
         return Names(run.name or namesake.name, namesake.name, None, str(run))
@@ -116,13 +123,21 @@ class Namer:
         outer = numbering.read(above.name, self._pattern)
         # `2024/llama` and `sft-3epochs/llama` are no checkpoints of a run.
         is_doubtful = bool(outer.stem) or (above.name.isdigit() and not self._pattern)
-        return above if outer.counts and (not is_doubtful or _EXPORT.search(namesake.name)) else namesake
+        is_export = "steps" in outer.counts and _EXPORT.search(namesake.name)
+        return above if outer.counts and (is_export or not is_doubtful) else namesake
+
+    def _part(self, folder: Path, namesake: Path) -> str:
+        """Returns what tells this folder from the other models that the run's steps have."""
+        if (part := _skip_generic(folder)) == namesake or part.name.startswith("global_step"):
+            return ""
+        return part.name if numbering.is_average(part.name) or part.name in self._sides(namesake.parent) else ""
 
     def _numbered(self, namesake: Path, own: Numbering, root: Path) -> Names:
         parent, name = namesake.parent, namesake.name
         neighbours = self._neighbours(parent, name)
         run, in_collection = _skip_generic(parent), parent.name.lower() in ("", *_COLLECTIONS)
-        is_alone = sum(other.stem == own.stem for other in neighbours.numbered) == 1
+        # `sft-1epoch` and `sft-3epochs` among models are two runs.
+        is_alone = neighbours.stems[own.stem] == 1 or (in_collection and own.stem and "steps" not in own.counts)
         is_plain = searching.is_step(name) or searching.is_ending(name) or own != numbering.read(name)
         could_be_a_model = not (is_plain or name.isdigit()) if in_collection else own.stem
         if is_alone and could_be_a_model and (in_collection or not run.is_relative_to(root)):
@@ -136,19 +151,29 @@ class Namer:
         return Names(run.name or name, name, step, str(run), neighbours.branch(own), unit)
 
 
+def on_disk_or(known: Iterable[str]) -> Callable[[Path], Collection[str]]:
+    """Returns a `beside` that also counts these paths, so that no name changes when a trainer deletes a checkpoint."""
+    children: dict[str, set[str]] = defaultdict(set)
+    for path in known:
+        while path:
+            path, _, name = path.rpartition("/")
+            children[path].add(name)
+    return lambda folder: {*searching.subfolders(folder), *children.get(str(folder), ())}
+
+
 def _skip_generic(folder: Path) -> Path:
     return next((path for path in (folder, *folder.parents) if path.name and path.name.lower() not in GENERIC), folder)
 
 
-def _part(folder: Path, namesake: Path) -> str:
-    """Returns what tells this folder from the other models that one step has, such as `ema`."""
-    if (part := _skip_generic(folder)) == namesake or part.name.startswith("global_step"):
-        return ""
-    others = [path for path in searching.loadable_within(namesake) if not folder.is_relative_to(path)]
-    if searching.is_loadable_folder(namesake):
-        return part.name
-    is_main = _EXPORT.search(part.name) and not any(_EXPORT.search(path.name) for path in others)
-    return part.name if others and not is_main else ""
+def _side_models(steps: Iterable[Path]) -> set[str]:
+    """Returns the names of the models that some step has beside its main one, such as `student` beside `policy`."""
+    names: set[str] = set()
+    for step in steps:
+        parts = {_skip_generic(path) for path, saved_as in searching.search(step, 3) if not saved_as}
+        own = {part.name for part in parts if part != step}
+        exports = set(filter(_EXPORT.search, own))
+        names |= own - (exports if step not in parts and len(exports) == 1 else set()) if len(parts) > 1 else set()
+    return names
 
 
 def _saved_step(folder: Path) -> int | None:

@@ -8,16 +8,17 @@ from decimal import Decimal
 _AMOUNT = r"(?P<number>\d{1,15}(?:\.\d+)?)(?P<scale>[kmbt])?"
 _SCALES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _START = r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))"
-_COUNT = r"(?P<number>\d{1,15}|\d+\.\d+(?=[km]))(?P<scale>[km])?"
+_COUNT = r"(?P<number>\d{1,3}(?:_\d{3})*_000|\d{1,15}|\d+\.\d+(?=[km]))(?P<scale>[km])?"
 # A number is no count if it goes on as a version or a size does: 3.5, 7b.
 _END = r"(?!\d|\.\d|[a-z](?![a-z]))"
-# Within a unit, the earlier form wins: `ckpt-3-step-500` is at step 500.
+# Within a unit, the earlier form wins: `sft-1000steps-checkpoint-500` is at step 500.
 _FORMS = {
     "steps": (
+        r"(?:checkpoint|(?:global[-_]?)?step)[-_=]?(?P<number>\d{1,15})(?P<scale>)$",
         rf"(?:(?:global|train(?:ing)?)[-_]?)?steps?[-_=.]?{_COUNT}{_END}",
-        rf"{_START}(?:iter(?:ation)?s?|updates?|batch(?=[-_=]\d{{3}})|(?<=\d-)ba)[-_=]?{_COUNT}{_END}",
+        rf"{_START}(?:iter(?:ation)?s?|updates?|(?<=\d-)ba)[-_=]?{_COUNT}{_END}",
         rf"(?<![\d.]){_COUNT}[-_]?(?:steps|iters|iterations|updates)(?![a-z])",
-        rf"(?:checkpoint|{_START}ch?kpt)[-_=]?(?!\d{{4}}-\d\d-\d\d){_COUNT}{_END}",
+        rf"(?:checkpoint|{_START}ch?kpt)[-_=]?(?!\d{{4}}-\d\d-\d\d|\d\d?_\d+$){_COUNT}{_END}",
         rf"^(?:model[-_](?=\d\d)|hf[-_]|(?=\d+k?(?:[-_]hf)?$)){_COUNT}(?:[-_]hf)?$",
     ),
     "tokens": (
@@ -38,6 +39,7 @@ _AVERAGE = re.compile(r"(?<![a-z])(?:ema|swa)(?![a-z])", re.IGNORECASE)
 # These differ between the checkpoints of one run.
 _NOISE = re.compile(
     r"(?<![a-z])(?:(?:val|eval|train)[-_]?)?(?:loss|acc|accuracy|ppl|reward|score)[-_=]?-?\d+(?:\.\d+)?"
+    r"|[a-z]\w*=-?\d+\.\d+"
     r"|\d{4}-?\d\d-?\d\d(?:[-_T]\d\d[-_:]?\d\d(?:[-_:]?\d\d)?)?",
     re.IGNORECASE,
 )
@@ -76,7 +78,7 @@ def read(name: str, pattern: str | None = None) -> Numbering:
         matches = [match for form in forms if (match := re.search(form, name, re.IGNORECASE))]
         if matches:
             counts[unit] = Decimal(matches[0]["number"]) * _SCALES.get((matches[0]["scale"] or "").lower(), 1)
-            starts += [match.start() for match in matches]
+            starts.append(matches[0].start())
     if not counts:
         return Numbering({})
     prefix, branches = _NOISE.sub("", name[: min(starts)]), []
@@ -92,6 +94,10 @@ def read(name: str, pattern: str | None = None) -> Numbering:
 def _expression(pattern: str) -> re.Pattern[str]:
     fields = {"{step}": r"(?<!\d)(?P<step>\d{1,15})(?!\d)", "{run}": "(?P<run>.+?)", "*": ".*?"}
     return re.compile("".join(fields.get(part) or re.escape(part) for part in re.split(r"(\{\w+\}|\*)", pattern)))
+
+
+def is_average(name: str) -> bool:
+    return bool(_AVERAGE.search(name))
 
 
 def natural_order(name: str) -> tuple[bool, list[tuple[str, Decimal]]]:

@@ -1,6 +1,7 @@
 """Says where the order of a run's checkpoints is not plain from their names."""
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -49,5 +50,11 @@ def _of_model(model: str, checkpoints: Sequence[Checkpoint]) -> Iterator[str]:
                 "To give each kind a curve, name it with a glob and --model, or use {run} in --step-pattern."
             )
             break
+    stems = {numbering.read(checkpoint.name).stem for checkpoint in checkpoints if checkpoint.step is not None}
+    if len({re.sub(r"[\d.]", "", stem) for stem in stems}) > 1 and not checkpoints[0].spec.step_pattern:
+        yield (
+            f"{model} is one curve, though its names begin differently ({listed(sorted(stems - {''}), 3)}).\n"
+            "If they are of several runs, name each with a glob and --model, or use {run} in --step-pattern."
+        )
     if units := {checkpoint.unit for checkpoint in checkpoints if checkpoint.step is not None} - {"steps"}:
         yield f"{model} is numbered by {min(units)}, so its steps count those."

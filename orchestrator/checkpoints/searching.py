@@ -52,12 +52,13 @@ def search(folder: Path, depth: int, pattern: str | None = None) -> list[Hit]:
             below = [(path, saved_as) for path, saved_as in below if not saved_as]
         return [(folder, None), *below]
     if saved_as := distributed.recognise(names):
-        return [(export, None) for export in loadable_within(folder)] or [(folder, saved_as)]
+        return [(export, None) for export in _loadable_within(folder)] or [(folder, saved_as)]
     below = [hit for child in children for hit in search(child, depth - 1, pattern)]
     if all(path.is_file() for path, _ in below):
         below += [(folder / name, None) for name in names if single_files.is_model(name)]
     if not below and depth:
-        below = [(folder / name, distributed.LIGHTNING) for name in names if distributed.is_lightning(name)]
+        files = (name for name in names if distributed.is_lightning(name) and numbering.read(name, pattern).counts)
+        below = [(folder / name, distributed.LIGHTNING) for name in files]
     # What is meant to be a checkpoint is reported as broken, not passed over.
     meant = is_step(folder.name) and names != ["data.pt"]  # verl leaves that behind when it deletes a checkpoint.
     if not below and (meant or any(map(_is_weights, names)) or (depth == DEPTH and "config.json" in names)):
@@ -74,14 +75,10 @@ def subfolders(folder: Path) -> list[str]:
     return [entry.name for entry in entries if distributed.is_lightning(entry.name) or entry.is_dir()]
 
 
-def loadable_within(folder: Path) -> list[Path]:
+def _loadable_within(folder: Path) -> list[Path]:
     """Returns the models that lie one level down, such as a trainer's own export of its shards."""
     children = (folder / name for name in sorted(subfolders(folder)) if not _HELPER.fullmatch(name))
-    return list(filter(is_loadable_folder, children))
-
-
-def is_loadable_folder(folder: Path) -> bool:
-    return _is_loadable([path.name for path in folder.glob("*")])
+    return [child for child in children if _is_loadable([path.name for path in child.glob("*")])]
 
 
 def holds_weights(path: str) -> bool:

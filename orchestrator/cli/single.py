@@ -52,7 +52,9 @@ def named_checkpoints(
     rest = {"engine_args": parse_pairs("--engine-arg", engine_arg or ()), "trust_remote_code": trust_remote_code}
     entries = [Entry(checkpoint_entry(path=path, **settings, **rest)) for path in checkpoint]
     notices: list[str] = []
-    listings = [sorted(entry.find([], notices.append), key=lambda found: found.checkpoint.place()) for entry in entries]
+    listings = [
+        sorted(entry.find([], set(), notices.append), key=lambda found: found.checkpoint.place()) for entry in entries
+    ]
     output.print_notices(notices)
     candidates = distinct([candidate for listing in listings for candidate in listing])
     if candidates[1:] and entries[0].spec.engine == "server":

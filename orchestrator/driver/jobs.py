@@ -18,8 +18,9 @@ from evalsweep.orchestrator.plan.jobs import Job, PlannedResult, about
 from evalsweep.orchestrator.plan.pending import PendingRequests
 from evalsweep.orchestrator.scheduler.recovery import JobFaults
 from evalsweep.orchestrator.scoring.recorder import JobResults
-from evalsweep.orchestrator.store import leases, sightings
+from evalsweep.orchestrator.store import leases, queries, sightings
 from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.watch import staging
 from evalsweep.tasks.errors import InputError
 
@@ -167,10 +168,13 @@ class ActiveJobs:
             state.enter(Stage.FAILED if state.meter.failed else Stage.DONE)
             del self._unended[state.number]
             self._release_lease(state)
+            checkpoint = state.job.checkpoint
             if state.owes_results:
+                if state.job.hashed:
+                    key = queries.unfinished_key(checkpoint.model, checkpoint.name, self._run_id)
+                    Memory(self._database).remember(key, [state.job.fingerprint])
                 continue
             # A sweep can name one checkpoint twice, with other settings.
-            checkpoint = state.job.checkpoint
             owing = [other for other in self._by_checkpoint[checkpoint.model, checkpoint.name] if other.owes_results]
             if all(other.job.checkpoint.copy != checkpoint.copy for other in owing):
                 staging.unstage(self._database, state.job)

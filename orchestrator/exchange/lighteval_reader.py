@@ -13,6 +13,7 @@ from evalsweep.orchestrator.exchange.results_file import (
     TaskResult,
     count,
     read_scores,
+    revision_among,
     settings_key,
     step_among,
 )
@@ -69,7 +70,7 @@ def read(path: Path, content: Mapping[str, Any], model: str | None) -> ResultsFi
     engine["settings"] = settings_key(config, elsewhere)
     # Older files may give a branch in place of the commit, and nanotron's have the trainer's whole config.
     branch = sha if not re.fullmatch("[0-9a-f]{40}", sha := str(general.get("model_sha") or "")) else None
-    revision = str(config.get("subfolder") or config.get("revision") or branch or "") or None
+    revision = revision_among(config.get("subfolder"), config.get("revision") or branch)
     step = step_among((general.get("config") or {}).get("general") or {})
     return ResultsFile("lighteval", str(name), revision, engine, _finished_at(path), results, step)
 

@@ -12,6 +12,7 @@ from evalsweep.orchestrator.exchange.results_file import (
     TaskResult,
     count,
     read_scores,
+    revision_among,
     settings_key,
     step_among,
 )
@@ -41,7 +42,7 @@ def read(path: Path, content: Mapping[str, Any], model: str | None) -> ResultsFi
     return ResultsFile(
         source=f"lm-eval {content.get('lm_eval_version') or release}",
         name=str(name),
-        revision=next((str(revision) for revision in revisions if revision), None),
+        revision=revision_among(*revisions),
         engine=engine
         | {"tool": f"lm-eval {release}", "settings": settings_key(arguments, (*_OF_THE_CHECKPOINT, "dtype"))},
         finished_at=number(content.get("date")) or path.stat().st_mtime,

@@ -16,6 +16,8 @@ from evalsweep.orchestrator.text import listed
 from evalsweep.tasks.keys import digest
 
 _DATE = re.compile(r"_?\d{4}-\d\d-\d\dT[\d.:-]+$")
+# A bare number may as well be that of a job, and `1000steps` the length of a run.
+_NO_STEP = re.compile(r"^\d+$|\dk?[-_]?steps$", re.IGNORECASE)
 _FOLDERS = 3
 
 
@@ -73,19 +75,21 @@ def _by_location(files: Sequence[Found], pattern: str | None, notice: Callable[[
     """Takes files that give one name. The folders or file names that their user chose may have steps."""
     rests = {}
     for found in files:
-        parts = _location(found)
-        # A bare number may as well be that of a job.
-        numbered = [
-            (part, own)
-            for part in reversed(parts)
-            if (own := numbering.read(part, pattern)).count("steps") is not None and (pattern or not part.isdigit())
-        ]
-        if numbered:
-            part, own = numbered[0]
+        # A folder for each task says nothing of the checkpoint, and beside a step nor does one for each day.
+        tasks = [result.task.lower() for result in found.file.results]
+        parts = [part for part in _location(found) if not any(_is_named_for(part.lower(), task) for task in tasks)]
+        numbered = [(part, numbering.read(part, pattern)) for part in parts if pattern or not _NO_STEP.search(part)]
+        if numbered := [(part, own) for part, own in numbered if own.count("steps") is not None]:
+            part, own = numbered[-1]
             found.names = dataclasses.replace(found.names, name=part, step=own.count("steps"), branch=own.branch)
-            parts = [own.stem if other == part else other for other in parts]
+            parts = [own.stem if other == part else other for other in parts if not re.fullmatch(r"[\d\W_T]+", other)]
         rests[found] = [part for part in parts if part]
     if not _would_hide(files, rests):
+        if len(places := sorted({"/".join(rest) for rest in rests.values()})) > 1:
+            notice(
+                f"the files in {listed(places, 3)} all name {files[0].file.name}, and are taken to be of one model.\n"
+                "If they are not, give --step-pattern, or import each with its own --model."
+            )
         return
     shared = set.intersection(*map(set, rests.values()))
     for found in files:
@@ -105,12 +109,18 @@ def _by_location(files: Sequence[Found], pattern: str | None, notice: Callable[[
     )
 
 
+def _is_named_for(folder: str, task: str) -> bool:
+    return folder == task or task.startswith((f"{folder}_", f"{folder}:"))
+
+
 def _would_hide(files: Sequence[Found], rests: dict[Found, list[str]]) -> bool:
-    """Tells whether two files that lie apart have a result that would be taken for one and the same."""
+    """Tells whether two files that lie apart have results that would be taken for the same, or for one curve."""
     seen: dict[str, list[str]] = {}
     for found in files:
         for result in found.file.results:
-            key = digest([found.names.step, found.names.branch, result.task, repr(result.options), found.file.engine])
+            key = digest(
+                [found.names.step is None, found.names.branch, result.task, repr(result.options), found.file.engine]
+            )
             if seen.setdefault(key, rests[found]) != rests[found]:
                 return True
     return False

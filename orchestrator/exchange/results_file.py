@@ -78,6 +78,12 @@ def settings_key(settings: Mapping[str, Any], without: Collection[str]) -> str:
     return digest({name: text for name, text in kept.items() if not _NEUTRAL.search(name) and not is_secret(name)})
 
 
+def revision_among(subfolder: Any, *revisions: Any) -> str | None:
+    """Returns one name for a revision and a folder within it, since either may be what has the step."""
+    revision = next((str(name) for name in revisions if name), None)
+    return "-".join(filter(None, [None if revision == "main" else revision, str(subfolder)])) if subfolder else revision
+
+
 def step_among(*settings: Mapping[str, Any]) -> int | None:
     values = (str(own[name]) for own in settings for name in STEP_SETTINGS if name in own)
     return next((int(value) for value in values if re.fullmatch(r"[0-9]{1,15}", value)), None)

@@ -57,13 +57,9 @@ def compare(
         comparison.undecided.extend(row["task"] for row in slower if series.is_speed(row))
     if against:
         baseline = matching.previous(database, candidate, wanted)
-    if undefined := sorted(set().union(*(matching.undefined(rows, wanted) for rows in sides))):
-        comparison.notices.append(f"a score is n/a, and cannot be judged: {listed(undefined)}.")
-        comparison.undecided.extend(undefined)
-    # Where neither side has a task's result, only the run that failed on it knows that there was such a task.
-    if not wanted.tasks and (owing := queries.unfinished(database, [rows[0] for rows in (*sides, baseline) if rows])):
-        comparison.notices.append(f"the last run of {owing[0]} left results missing. `evalsweep status` says which.")
-        comparison.undecided.append(f"what {owing[0]} lacks")
+    for notice, unjudged in _doubts(database, pairs, [*sides, baseline], wanted):
+        comparison.notices.append(notice)
+        comparison.undecided.extend(unjudged)
     # A result that the candidate lacks may be one whose evaluation failed.
     settings = set(map(matching.task_settings, candidate))
     origins = {row["source"] is None for row in candidate}  # Imported and computed results are owed separately.
@@ -80,6 +76,23 @@ def compare(
     unmatched = {pattern for pattern in wanted.tasks if not fnmatch.filter(compared, pattern)}
     comparison.undecided[:] = sorted({*comparison.undecided, *lacking, *unmatched, *(extra if wanted.tasks else ())})
     return comparison
+
+
+def _doubts(
+    database: Database, pairs: Sequence[Pair], sides: Sequence[Sequence[Row]], wanted: Filter
+) -> Iterator[tuple[str, list[str]]]:
+    """Yields a notice of what the stored scores cannot speak for, with the tasks that a gate must not pass for it."""
+    if undefined := sorted({task for rows in sides for task in matching.undefined(rows, wanted)}):
+        yield f"a score is n/a, and cannot be judged: {listed(undefined)}.", undefined
+    if outdated := sorted({row["task"] for _, row in pairs if not queries.is_of_latest_files(database, row)}):
+        yield f"B's results may be of files that it no longer has: {listed(outdated)}.", outdated
+    # Where neither side has a task's result, only the run that failed on it knows that there was such a task.
+    owing = [series.checkpoint_name(rows[0]) for rows in sides if rows and queries.unfinished(database, rows[0])]
+    if owing and not wanted.tasks:
+        yield (
+            f"the last run of {owing[0]} left results missing. `evalsweep status` says which.",
+            [f"what {owing[0]} lacks"],
+        )
 
 
 def check_alpha(alpha: float) -> None:

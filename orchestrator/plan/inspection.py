@@ -73,6 +73,8 @@ class Inspector:
         window_of(arguments, job.facts)
         for text in layout.notices:
             self._notice(relative(text))
+        if serving and arguments.dtype != "auto":
+            self._notice("dtype has no effect on a server. It is recorded as your word for what the server runs.")
         if arguments.add_bos_token is not None and job.facts.add_bos_token is None:
             self._notice(f"add_bos_token has no effect on {checkpoint.model}, since it changes none of its tokens.")
         return job

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
-from evalsweep.orchestrator.checkpoints.naming import Namer
+from evalsweep.orchestrator.checkpoints.naming import Namer, on_disk_or
 from evalsweep.orchestrator.store import results
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.results import Place
@@ -33,7 +33,7 @@ def follow(database: Database, checkpoints: Sequence[Checkpoint], notice: Callab
 
 def _moves(stored: Sequence[Place], checkpoints: Sequence[Checkpoint]) -> Iterator[tuple[Place, Place]]:
     spec, origin = checkpoints[0].spec, checkpoints[0].origin
-    namer = Namer(spec.step_pattern)
+    namer = Namer(spec.step_pattern, on_disk_or(place.path for place in stored))
     swept: dict[str, list[Place]] = defaultdict(list)
     for checkpoint in checkpoints:
         swept[checkpoint.path].append(Place(checkpoint.model, checkpoint.name, checkpoint.step, checkpoint.path))

@@ -22,7 +22,7 @@ from evalsweep.tasks.samples import Sample
 from evalsweep.workers.checkpoint.files import File, digest_file
 
 Hashes = dict[str, str]
-"""It maps each path to its file's SHA-256, which is empty if there is no such file."""
+"""It maps each path to its file's SHA-256, or to a hash of a folder's names. That is empty if nothing is there."""
 
 _SECONDS = 1800
 
@@ -51,14 +51,17 @@ def hashes(paths: Iterable[str], memory: Memory | None = None) -> Hashes:
     found = dict.fromkeys(paths, "")
     for path in found:
         file = File(str(Path(path).absolute()))
-        with contextlib.suppress(InputError):
-            found[path] = (memory.digest({path: file})[path] if memory else digest_file(file)).sha256
+        with contextlib.suppress(InputError, OSError):
+            if Path(path).is_dir():
+                found[path] = digest(sorted(entry.name for entry in Path(path).glob("[!._]*")))
+            else:
+                found[path] = (memory.digest({path: file})[path] if memory else digest_file(file)).sha256
     return found
 
 
 def covering(key: str, files: Hashes) -> str:
     """Returns a key that covers these files too. Without files it is the key as it was."""
-    contents = sorted((Path(path).name, sha256) for path, sha256 in files.items() if sha256)
+    contents = [files[path] for path in sorted(files) if files[path]]
     return digest([key, contents]) if contents else key
 
 

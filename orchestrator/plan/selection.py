@@ -55,10 +55,14 @@ class Entry:
     def is_hub_pattern(self) -> bool:
         return (reference := hub_reference(self.spec.path)) is not None and is_pattern(reference[1])
 
-    def find(self, kept: Sequence[Checkpoint], notice: Callable[[str], None]) -> Iterator[Candidate]:
-        """Yields the entry's checkpoints, with those in `kept`, which are gone but for a copy of ours."""
+    def find(self, kept: Sequence[Checkpoint], known: set[str], notice: Callable[[str], None]) -> Iterator[Candidate]:
+        """Yields the entry's checkpoints, with those in `kept`, which are gone but for a copy of ours.
+
+        `known` has the paths of the checkpoints that have been seen, and gets those that are found.
+        """
         try:
-            found = discover(self.spec, notice)
+            found = discover(self.spec, notice, known)
+            known.update(checkpoint.path for checkpoint in found)
         except NothingThere:
             if not kept:
                 raise
@@ -116,6 +120,7 @@ class Selection:
         tasks = (task for pairs in self._tasks.values() for _, sized in pairs for task in leaves(sized))
         self.definitions = {id(task): task.digest() for task in tasks}
         self._taken: list[Checkpoint] = []
+        self.known_paths: set[str] = set()
 
     def tasks(self, checkpoint: CheckpointSpec) -> list[tuple[TaskSpec, Task | Group]]:
         return self._tasks[checkpoint.lengths]
@@ -131,7 +136,7 @@ class Selection:
         errors: list[InputError] = []
         for entry in self.entries:
             try:
-                candidates += entry.find(kept(entry.spec), self.notices.append)
+                candidates += entry.find(kept(entry.spec), self.known_paths, self.notices.append)
                 entry.has_found = True
             except InputError as error:
                 if not (entry.has_found and isinstance(error, NothingThere)):

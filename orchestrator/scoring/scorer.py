@@ -129,14 +129,20 @@ class ScoreTask:
 
 
 def unexpected_reasoning(task: str, samples: Sequence[Sample], responses: Sequence[Sequence[Response]]) -> str | None:
-    """Returns a notice if a response began with reasoning that was not looked for."""
-    for sample, of_sample in zip(samples, responses, strict=True):
-        sampling, text = sample.requests[0].sampling, of_sample[0].text or ""
-        if sampling and (marks := reasoning.opened_by(text)) and sampling.answer(text) == text:
+    """Returns a notice if the responses do not reason in the way that was looked for."""
+    firsts = ((sample.requests[0].sampling, own[0]) for sample, own in zip(samples, responses, strict=True))
+    written = [(sampling, response, response.text or "") for sampling, response in firsts if sampling]
+    for sampling, _, text in written:
+        if (marks := reasoning.opened_by(text)) and sampling.answer(text) == text:
             return (
                 f"answers to {task} begin with {marks.start}, and their reasoning was scored as the answer.\n"
                 f"To score what follows it, add --think-start '{marks.start}' --think-end '{marks.end}'."
             )
+    if written and all(text and sampling.is_reasoning(text) for sampling, _, text in written):
+        is_capped = any(response.finish_reason == "length" for _, response, _ in written)
+        return f"no answer to {task} ends its reasoning with {written[0][0].think_end}, so all count as empty.\n" + (
+            "Raise --gen max_gen_toks." if is_capped else "Name the model's own mark with --think-end."
+        )
     return None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter, Where
-from evalsweep.orchestrator.text import label
+from evalsweep.tasks.keys import digest
 from evalsweep.tasks.options import IGNORED
 
 Row = dict[str, Any]
@@ -135,8 +135,26 @@ def computed_on(database: Database, row: Row) -> list[Row]:
     return list(json.loads(runs[0][0]).values()) if runs else []
 
 
-def unfinished(database: Database, rows: Sequence[Row]) -> list[str]:
-    """Returns those of the rows' checkpoints for which the last run that saw them has not stored every result."""
-    query = "SELECT 1 FROM sightings WHERE model = :model AND checkpoint = :checkpoint AND NOT done"
-    owing = (row for row in rows if database.rows(query, {name: row[name] for name in ("model", "checkpoint")}))
-    return [label(row["model"], row["checkpoint"], row["step"]) for row in owing if not row["source"]]
+def unfinished(database: Database, row: Row) -> int | None:
+    """Returns the last run that saw the row's checkpoint, if that run has not stored every result of it."""
+    query = "SELECT run_id FROM sightings WHERE model = :model AND checkpoint = :checkpoint AND NOT done"
+    found = [] if row["source"] else database.rows(query, {name: row[name] for name in ("model", "checkpoint")})
+    return found[0][0] if found else None
+
+
+def is_of_latest_files(database: Database, row: Row) -> bool:
+    """Tells whether the result is known to be of the files that its checkpoint had when a run last saw it."""
+    if (run := unfinished(database, row)) and row["run"] < run:
+        key = digest(unfinished_key(row["model"], row["checkpoint"], run))
+        known = database.rows("SELECT value FROM memos WHERE key = :key", {"key": key})
+        return bool(known) and json.loads(known[0][0]) == [row["fingerprint"]]
+    query = """
+        SELECT fingerprint FROM results WHERE model = :model AND checkpoint = :checkpoint AND engine_key = :engine_key
+        AND is_current ORDER BY finished_at DESC LIMIT 1"""
+    latest = database.rows(query, {name: row[name] for name in ("model", "checkpoint", "engine_key")})
+    return latest == [(row["fingerprint"],)]
+
+
+def unfinished_key(model: str, checkpoint: str, run: int) -> list[object]:
+    """Under this, a run that leaves results of a checkpoint missing remembers the fingerprint that it found."""
+    return ["unfinished", model, checkpoint, run]

@@ -267,6 +267,12 @@ def make_current(database: Database, result: int, path: str) -> None:
         connection.execute(update(results).where(results.c.id == result).values(path=path))
 
 
+def paths(database: Database) -> list[str]:
+    """Returns the paths of the checkpoints that have computed results."""
+    with database.read() as connection:
+        return list(connection.scalars(select(results.c.path).where(_NOT_IMPORTED).distinct()))
+
+
 def places(database: Database, origin: str) -> list[Place]:
     """Returns the names of the computed results whose paths begin so."""
     query = select(*(results.c[name] for name in Place._fields)).distinct()

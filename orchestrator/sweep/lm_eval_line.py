@@ -11,7 +11,7 @@ from evalsweep.orchestrator.sweep.lm_eval_model import Notice, honoured, refuse
 from evalsweep.orchestrator.sweep.lm_eval_table import FLAGS
 from evalsweep.orchestrator.sweep.spec import Sweep
 from evalsweep.orchestrator.sweep.sweep_file import as_typed, read_sweep_file
-from evalsweep.tasks.catalog import HARNESS
+from evalsweep.tasks.catalog import HARNESS, Catalog
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.options import DEFAULT_SEEDS
 from evalsweep.tasks.redaction import redact
@@ -83,6 +83,8 @@ def _as_words(config: Path) -> list[str]:
     for name, value in read_sweep_file(config).items():
         if value is True:
             words.append(f"--{name}")
+        elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            refuse(f"settings within {name} of --config", "Put such a task in a YAML file of its own, and name that.")
         elif isinstance(value, list) and value:
             words.append(f"--{name}={','.join(map(str, value))}")
         elif value or (value == 0 and (value is not False or name == "fewshot_as_multiturn")):
@@ -135,5 +137,7 @@ def as_sweep(flags: dict[str, Any], notice: Notice = print, **extra: Any) -> Swe
 def _task_names(given: str) -> list[str]:
     """lm-eval also takes a folder of definitions, or a glob of them."""
     path = Path(given)
+    if path.is_dir() and given in Catalog().entries:
+        return [given]
     files = path.glob("*.yaml") if path.is_dir() else path.parent.glob(path.name) if path.suffix == ".yaml" else ()
     return sorted(map(str, files)) or [given]

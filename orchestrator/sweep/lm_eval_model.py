@@ -36,7 +36,7 @@ def honoured(given: Mapping[str, Any], table: Mapping[str, Treatment], form: str
 
 def settings(engine: str, flags: Mapping[str, Any], notice: Notice, *, on_cluster: bool) -> dict[str, Any]:
     model = honoured(flags.get("model_args", {}), MODEL_ARGUMENTS[engine], "{} in --model_args", notice)
-    found = _files(model) | _thinking(model, flags, notice) | {"workers": model.pop("data_parallel_size", 1)}
+    found = _files(engine, model) | _thinking(model, flags, notice) | {"workers": model.pop("data_parallel_size", 1)}
     if "seed" in model:
         found["seed"] = model.pop("seed")
     if model.pop("trust_remote_code", False):
@@ -57,19 +57,20 @@ def settings(engine: str, flags: Mapping[str, Any], notice: Notice, *, on_cluste
     return found | {"engine_args": model}
 
 
-def _files(model: dict[str, Any]) -> dict[str, Any]:
+def _files(engine: str, model: dict[str, Any]) -> dict[str, Any]:
+    def at(name: Any, revision: Any) -> Any:
+        return f"{name}@{revision}" if name and revision and not Path(name).exists() else name
+
     if not (path := str(model.pop("pretrained", ""))):
         raise InputError("no model is given.", "Name it with --model_args pretrained=X.")
-    tokenizer, revision = model.pop("tokenizer", None), model.pop("revision", None)
-    if (of_tokenizer := model.pop("tokenizer_revision", None)) and not Path(tokenizer or path).exists():
-        tokenizer = f"{tokenizer or path}@{of_tokenizer}"
-    if subfolder := model.pop("subfolder", None):
-        if not Path(path).is_dir():
-            refuse("subfolder for a model on the hub", "Download it, and name that folder as pretrained.")
-        path = str(Path(path, subfolder))
-    elif revision and not Path(path).exists():
-        path = f"{path}@{revision}"
-    adapter = model.pop("peft", None) or model.pop("lora_local_path", None)
+    revision, of_tokenizer = model.pop("revision", None), model.pop("tokenizer_revision", None)
+    # lm-eval's `hf` takes the tokenizer and the adapter at the model's revision too.
+    shared = revision if engine == "hf" else None
+    tokenizer = at(model.pop("tokenizer", path if of_tokenizer else None), of_tokenizer or shared)
+    adapter = at(model.pop("peft", None) or model.pop("lora_local_path", None), shared)
+    if (subfolder := model.pop("subfolder", None)) and not Path(path).is_dir():
+        refuse("subfolder for a model on the hub", "Download it, and name that folder as pretrained.")
+    path = str(Path(path, subfolder)) if subfolder else at(path, revision)
     checkpoints = [{"path": adapter or path, "nested": False}]
     return {"checkpoints": checkpoints, "base": path if adapter else None, "tokenizer": tokenizer}
 

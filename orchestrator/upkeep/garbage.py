@@ -14,6 +14,17 @@ from evalsweep.orchestrator.text import label
 from evalsweep.orchestrator.watch import staging
 from evalsweep.tasks.errors import InputError
 
+_DELETING = "deleting"
+
+
+def finish_deleting(database: Database) -> None:
+    """Removes the rows of the results whose files an earlier `gc` has deleted on a full disk."""
+    store = database.folder
+    if (store / _DELETING).exists():
+        recorded = results.recorded(database)
+        upkeep.remove(database, [recorded[name] for name in recorded if (store / f"{name}.void").exists()])
+        (store / _DELETING).unlink(missing_ok=True)
+
 
 @dataclass(frozen=True, slots=True)
 class GarbageItem:
@@ -49,10 +60,14 @@ class Garbage:
         try:
             self._remove_rows()
         except (OSError, InputError):
-            # The disk may be full. Removing the files makes room, but a kill now would leave scores without samples.
-            self._remove_files()
+            # The disk may be full, and removing the files makes room. If their rows stay even so, an empty file has the
+            # next run remove them.
+            with contextlib.suppress(OSError):
+                (self._store / _DELETING).touch()
+            self._remove_files(but=".void")
             self._remove_rows()
         self._remove_files()
+        finish_deleting(self._database)
         for copy in self._copies:
             staging.discard(self._database, copy.folder)
         upkeep.forget_absent_files(self._database)
@@ -65,8 +80,8 @@ class Garbage:
                 records.void(self._store, result.record)
         upkeep.remove(self._database, self._ids)
 
-    def _remove_files(self) -> None:
-        for path in (path for item in self.items for path in item.paths):
+    def _remove_files(self, but: str | None = None) -> None:
+        for path in (path for item in self.items for path in item.paths if path.suffix != but):
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
             else:

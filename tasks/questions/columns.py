@@ -64,16 +64,16 @@ def find_columns(
 
     The columns in `conversations` hold turns.
     """
-    by_role: dict[str, list[str]] = {}
+    by_role = {role: _of_role(path, role, names, chosen) for role in ROLES}
+    if "question" not in chosen and not set(by_role["question"]) & set(conversations):
+        # Beside whole conversations, a column of prompts that has no answers only repeats their first turns.
+        whole = _named(conversations, _CONVERSATIONS) or ([] if by_role["question"] else list(conversations))
+        if whole and not (by_role["question"] and by_role["answer"]):
+            by_role["question"] = whole[:1]
+    is_chat = bool(by_role["question"]) and by_role["question"][0] in conversations
+    if is_chat and "answer" not in chosen:
+        by_role["answer"] = _answer_of_conversation(path, names, by_role["question"][0], by_role["answer"])
     for role in ROLES:
-        by_role[role] = _of_role(path, role, names, chosen)
-        if role == "question" and role not in chosen and not set(by_role[role]) & set(conversations):
-            # Beside whole conversations, a column of prompts only repeats their first turns.
-            whole = _named(conversations, _CONVERSATIONS) or ([] if by_role[role] else list(conversations))
-            by_role[role] = whole[:1] or by_role[role]
-        if role == "answer" and by_role[role] == by_role["question"]:
-            by_role[role] = []
-        is_chat = by_role["question"] and by_role["question"][0] in conversations
         if not by_role[role] and (chosen.get(role) or role == "question" or (role == "answer" and not is_chat)):
             raise _no_column(path, role, names, chosen)
     if not by_role["choices"] and "choices" not in chosen:
@@ -81,6 +81,19 @@ def find_columns(
             path, [name for name in names if name not in (*by_role["question"], *by_role["answer"])]
         )
     return Columns(by_role["question"], next(iter(by_role["answer"]), None), by_role["choices"], by_role["context"])
+
+
+def _answer_of_conversation(path: Path, names: Sequence[str], question: str, found: list[str]) -> list[str]:
+    """Beside a conversation, a column such as `label` more often says what kind it is, or whether it is good."""
+    if found == [question]:
+        return []
+    if not found or normalised(found[0]) != "label":
+        return found
+    others = _named(names, _LAST_RESORTS["answer"].split())
+    raise InputError(
+        f"{path} could have its answer in '{found[0]}' or in the assistant's last turn.",
+        f"Name one: --column answer={found[0]}, or for that turn --column answer={next(iter(others), '')}",
+    )
 
 
 def _of_role(path: Path, role: str, names: Sequence[str], chosen: Mapping[str, str]) -> list[str]:
@@ -122,7 +135,11 @@ def without_header(rows: Sequence[Sequence[str]], chosen: Mapping[str, str]) -> 
     letters = list(string.ascii_uppercase[: len(first) - 2])
     if chosen or len(letters) < 2 or not all(len(row) == len(first) and row[-1].strip() in letters for row in rows):
         return None
-    return None if count_known(first[:1], {}) else ["question", *letters, "answer"]
+    # An id before the question, or a subject among the choices, would shift every column.
+    has_ids = all(re.fullmatch(r"[\w.-]+", row[0].strip()) for row in rows)
+    constant = sum(len({row[place] for row in rows}) == 1 for place in range(1, len(first) - 1))
+    is_doubtful = has_ids or (len(rows) > 2 and 0 < constant < len(letters))
+    return None if is_doubtful or count_known(first[:1], {}) else ["question", *letters, "answer"]
 
 
 def _lettered(path: Path, names: Sequence[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from evalsweep.tasks import reasoning
 from evalsweep.tasks.errors import InputError
 
 Turn = dict[str, str]
@@ -39,6 +40,7 @@ def split(where: str, asked: Sequence[Turn], answers: list[str]) -> tuple[list[T
     *before, last = asked
     if last["role"] == "assistant":
         asked, answers = before, answers or [last["content"].strip()]
+    answers = list(map(_after_reasoning, answers))
     if not answers or not answers[0]:
         raise InputError(
             f"{where} has a conversation that does not end with the assistant's answer.",
@@ -47,6 +49,12 @@ def split(where: str, asked: Sequence[Turn], answers: list[str]) -> tuple[list[T
     if not asked or asked[-1]["role"] != "user":
         raise InputError(f"{where} has no turn of the user before the assistant's answer.", "Add one.")
     return list(asked), answers
+
+
+def _after_reasoning(answer: str) -> str:
+    """Only what follows a model's reasoning is scored, so only that can be expected."""
+    marks = reasoning.opened_by(answer)
+    return answer.rpartition(marks.end if marks else reasoning.USUAL.end)[2].strip()
 
 
 def prompt(

@@ -50,9 +50,12 @@ def _header(
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text[: 1 << 20]), delimiter=delimiter, skipinitialspace=True)
         first_rows = [(reader.line_num, cells) for cells in itertools.islice(filter(any, reader), _TITLE_ROWS)]
-        starts += [
-            (min(count_known(cells, chosen), 2), len(cells) > 1, line, cells, delimiter) for line, cells in first_rows
-        ]
+        widest = 0
+        for line, cells in first_rows:
+            known, width = min(count_known(cells, chosen), 2), sum(map(bool, cells))
+            # Below a line that is as wide, one known word is more likely an answer, such as A, than a header.
+            starts.append((known if known == 2 or width > widest else 0, len(cells) > 1, line, cells, delimiter))
+            widest = max(widest, width)
         if names := without_header([cells for _, cells in first_rows], chosen):
             headless.append((min(len(cells) for _, cells in first_rows), names, delimiter))
     if headless:

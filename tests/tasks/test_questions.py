@@ -118,6 +118,8 @@ def test_file_without_a_header_keeps_its_first_row_and_says_how_it_was_read(read
     rows = 'Which is written to?,input,output,neither,B\n"Sky, today?",red,NA,blue,C\n'
     assert read("q.csv", rows) == read("headed.csv", f"question,A,B,C,answer\n{rows}")
     assert "without a header" in documents.read(str(tmp_path / "q.csv"), {}, None, None).notices[0]
+    with pytest.raises(InputError, match="no header, number them"):
+        read("q.csv", "1,Which is a fish?,oak,trout,B\n2,Which is a tree?,oak,trout,A")
     bare = TABBED.partition("\n")[2]
     with pytest.raises(InputError, match="no header, number them: --column question=1 --column answer=2"):
         read("q.tsv", bare)
@@ -162,8 +164,9 @@ SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
         {"chosen": MESSAGES, "rejected": MESSAGES[:3]},
         {"prompt": "Hi", "messages": MESSAGES},
         {"messages": json.dumps(MESSAGES)},
+        {"messages": [*MESSAGES[:-1], {"role": "assistant", "content": "<think>Red?</think>\n\nblue"}]},
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_conversation_is_asked_as_its_turns_and_its_last_turn_is_the_answer(read, tmp_path, row):
     read("talk.jsonl", f"{json.dumps(row)}\n" * 2)
@@ -171,6 +174,14 @@ def test_conversation_is_asked_as_its_turns_and_its_last_turn_is_the_answer(read
     expected = "<s>[system] Be brief.\n[user] Hi\n[assistant] Hello\n[user] Sky?\n[assistant] "
     assert [sample.requests[0].prompt for sample in asked.samples] == [expected] * 2
     assert asked.score(["Blue."], ["Hello"])["exact_match"].value == 0.5
+
+
+def test_columns_beside_a_conversation_do_not_take_its_place_unasked_nor_it_theirs(read):
+    labelled = json.dumps({"messages": MESSAGES, "label": "weather"})
+    with pytest.raises(InputError, match=r"or for that turn --column answer=$"):
+        read("q.jsonl", labelled)
+    assert read("q.jsonl", labelled, answer="")[0]["answer"] == "blue"
+    assert read("q.jsonl", json.dumps(RECORDS[0] | {"messages": MESSAGES})) == read("q.csv", CLEAN)[:1]
 
 
 def test_conversation_takes_examples_and_an_instruction_and_is_a_transcript_without_a_template(read, tmp_path):

@@ -236,10 +236,11 @@ BY_FIELD = (
             {"think": True},
             "<|begin_of_thought|>{}<|end_of_thought|>",
         ),
+        (tiny.TEMPLATE, [], {"think_start": "<analysis>"}, "<analysis>{}</analysis>"),
         (tiny.TEMPLATE, ["<done>"], {"think_end": "token:320"}, "{}<done>"),
         (tiny.TEMPLATE, [], {"think_start": "Hmm,", "think_end": "So:"}, "Hmm, {} So:"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_marks_come_from_the_template_the_tokenizer_or_the_user(invented, template, added, options, block):
     (own := tokenizer(template)).add_tokens(added, special_tokens=True)

@@ -39,6 +39,8 @@ class Transformers(TokenEngine):
     def __init__(self, folder: Path, settings: Settings, sink: Sink) -> None:
         super().__init__(folder, settings, sink)
         self._device = self.torch_device()
+        if self._device != "cuda" and settings.arguments.get("tensor_parallel_size", 1) > 1:
+            sink.notice("tensor_parallel_size has no effect without GPUs.")
         self._packs: bool | None = None
         self._chunks = False
         self._batches: self_check.Runner | None = None

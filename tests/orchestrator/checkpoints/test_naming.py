@@ -48,6 +48,11 @@ def labels(checkpoints):
         ("llama-3.1-8b-step1500 llama-3.1-8b-step500", "m@500 m@1500"),
         ("checkpoints/llama_iter_0001500 checkpoints/llama_iter_0000500", "m@500 m@1500"),
         ("step10k step1.5k 500steps", "m@500 m@1500 m@10000"),
+        ("sft-1000steps-checkpoint-400 sft-1000steps-checkpoint-30", "m@30 m@400"),
+        ("val_f1=0.75-step=1000 val_f1=0.71-step=500", "m@500 m@1000"),
+        ("step_10_000 step_2_000", "m@2000 m@10000"),
+        ("step_1/policy step_1/student step_2/student", "m@1 m-student@1 m-student@2"),
+        ("step_1/actor/huggingface step_1/actor_hf", "m@1 m-actor_hf@1"),
         ("model_1000 model_200", "m@200 m@1000"),
         ("epoch=1-step=1000.ckpt/hf epoch=0-step=500.ckpt/hf", "m@500 m@1000"),
         ("ep1-ba1000 ep0-ba500", "m@500 m@1000"),
@@ -86,6 +91,19 @@ def test_runs_side_by_side_are_models_by_their_own_names(find):
     assert labels(find("../a-step1 ../a-step2 ../b-step1 ../b-step2", "runs")) == "a@1 a@2 b@1 b@2"
 
 
+def test_models_that_differ_in_their_length_of_training_stay_apart(find):
+    assert labels(find("../../models/sft-1epoch ../../models/sft-3epochs", "models")) == "sft-1epoch sft-3epochs"
+
+
+def test_names_do_not_change_when_the_trainer_deletes_a_checkpoint(user, model):
+    for change, name in enumerate(("sft-step100", "dpo-step100"), 1):
+        tiny.copy(model, user.folder / "x" / name, change=change)
+    scores = user.run("-c", "x", "-t", "choose", *scripted())["scores"]
+    shutil.rmtree(user.folder / "x" / "sft-step100")
+    user.run("-c", "x", "-t", "choose", *scripted())
+    assert user.query("scores") == scores and {row["model"] for row in scores} == {"x-sft", "x-dpo"}
+
+
 def test_users_name_stands_unless_it_would_join_stages(find):
     assert labels(find("stage1-step5 stage2-step5", model="x")) == "x@5 x-stage2@5"
     assert labels(find("", "runs/m/stage2*", model="x")) == "x@5"
@@ -109,6 +127,8 @@ def test_epoch_takes_its_step_from_the_trainers_state(find):
         ("epoch_0 epoch_1", "numbered by epochs"),
         ("checkpoint-5 checkpoint-5-merged", "share the step 5"),
         ("stage1-step5 stage2-step5", "m, m-stage2 are stages"),
+        ("checkpoint_1_500 checkpoint_2_1000", "no step for"),
+        ("checkpoint-1000 interrupted-checkpoint-1200", "one curve, though"),
         ("alpha beta", "no step for alpha, beta"),
     ],
 )

@@ -202,3 +202,13 @@ def test_gc_that_is_killed_leaves_no_score_without_its_samples_and_is_finished_b
     is_deleted = not returning.query("scores", "-t", "write")
     returning.call("gc", "--yes", *([] if is_deleted else ["-t", "write"]))
     assert len(list(returning.store.glob("results/*/*"))) == 10
+
+
+def test_gc_that_cannot_write_still_makes_room_and_the_next_run_finishes_its_work(returning, finished):
+    fault = {"phase": "gc", "kind": "full", "entry": 0, "call": 0, "writes": True, "mark": "struck"}
+    returning.env[fork_server.FAULT] = json.dumps(fault)
+    returning.call("gc", "--yes", "-t", "write", status=2)
+    del returning.env[fork_server.FAULT]
+    assert len([path for path in returning.store.glob("results/*/*") if path.suffix != ".void"]) == 10
+    assert returning.run(*finished[0])["requests"]["computed"] == 100
+    assert len(returning.query("samples", "-t", "write")) == len(finished[2].query("samples", "-t", "write"))

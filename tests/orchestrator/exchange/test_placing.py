@@ -67,6 +67,8 @@ def points(user):
         ("out", "pretrained=/x/run/checkpoint-{}/hf_export", "run"),
         ("out", "pretrained=org/name,revision=step{}-tokens4B", "org/name"),
         ("out", "pretrained=org/name,subfolder=checkpoint-{}", "org/name"),
+        ("out", "pretrained=org/name,subfolder=hf,revision=step{}", "org/name"),
+        ("out/2026-01-{0}/step_{0}", "pretrained=org/name", "org/name"),
         ("out", "pretrained=/x/run,subfolder=checkpoint-{}", "run"),
         ("out", "pretrained=org/base,peft=/x/run/checkpoint-{}", "run"),
         ("out", "load=/x/run,ckpt_step={}", "run"),
@@ -109,10 +111,10 @@ def test_result_that_is_superseded_is_said_and_importing_both_together_shows_it_
 def test_folders_for_tasks_make_no_checkpoints_but_folders_for_runs_make_curves(newcomer):
     for task in ("sums", "products"):
         write_results(newcomer.folder / "tasks" / task / "step_5", "org/a", {task: marks(1, 1)})
-    for run in ("sft", "dpo"):
-        write_results(newcomer.folder / "two" / run / "step_5", "org/b", {"sums": marks(1, 1)})
+    for run, step in (("sft", 5), ("dpo", 6)):
+        write_results(newcomer.folder / "two" / run / f"step_{step}", "org/b", {"sums": marks(1, 1)})
     newcomer.call("import", "tasks", "two")
-    assert [point[:2] for point in points(newcomer)] == [("org/a", 5), ("org/a", 5), ("org/b-dpo", 5), ("org/b-sft", 5)]
+    assert [point[:2] for point in points(newcomer)] == [("org/a", 5), ("org/a", 5), ("org/b-dpo", 6), ("org/b-sft", 5)]
 
 
 @pytest.mark.parametrize("form", [written, chosen, early, earliest])

@@ -57,4 +57,5 @@ def test_reasoning_that_was_not_expected_is_pointed_out_with_the_flags_for_it():
     usual = Sampling(9, think_start="<think>", think_end="</think>")
     assert "--think-start '<think>' --think-end '</think>'" in caveat(Sampling(9), "\n<think>")
     assert "--think-end '[/THINK]'" in caveat(usual, "[THINK]a[/THINK]b")
-    assert not any(caveat(usual, text) for text in ("<think>a</think>b", "<think>a", "<b>4</b>"))
+    assert "ends its reasoning with </think>" in caveat(usual, "<think>a<end>b")
+    assert not any(caveat(usual, text) for text in ("<think>a</think>b", "<b>4</b>"))

@@ -50,8 +50,17 @@ def of_task(rows, task, field):
         ("defs/weight.txt", "return {'acc': float((HERE / 'weight.txt').read_text()[-4:])}"),
         ("elsewhere/weight.txt", "return {'acc': float(open('elsewhere/weight.txt').read()[-4:])}"),
         ("defs/lib/rules.py", "sys.path.append(str(HERE))\nfrom lib.rules import X\nreturn {'acc': X}"),
+        (
+            "defs/w.txt",
+            "import subprocess\nreturn {'acc': float(subprocess.check_output('cat w.txt', shell=True, cwd=HERE)[-4:])}",
+        ),
+        (
+            "defs/w.txt",
+            "import multiprocessing\nwith multiprocessing.Pool(1) as pool:\n"
+            "    return {'acc': float(pool.apply(Path.read_text, [HERE / 'w.txt'])[-4:])}",
+        ),
     ],
-    ids=["a file beside it", "a file in the working folder", "a module that it imports"],
+    ids=["beside it", "in the working folder", "imported", "through a shell", "in a child process"],
 )
 def test_editing_what_scoring_reads_rescores_that_task_alone(user, define, file, body):
     arguments = [*define(body), "both"]
@@ -76,13 +85,21 @@ def test_editing_what_scoring_reads_rescores_that_task_alone(user, define, file,
     assert len(user.query("scores", "--all")) == count
 
 
-def test_result_that_was_stored_without_watching_is_checked_and_a_file_that_appears_counts(user, define):
-    body = "try:\n    return {'acc': float((HERE / 'weight.txt').read_text())}\nexcept OSError:\n    return {'acc': 0}"
+@pytest.mark.parametrize(
+    "body",
+    [
+        "try:\n    return {'acc': float((HERE / 'weight.txt').read_text())}\nexcept OSError:\n    return {'acc': 0}",
+        "return {'acc': float((HERE / 'weight.txt').exists())}",
+        "return {'acc': len(list(HERE.glob('*.txt')))}",
+    ],
+    ids=["opened", "looked for", "listed"],
+)
+def test_result_that_was_stored_without_watching_is_checked_and_a_file_that_appears_counts(user, define, body):
     arguments = [*define(f"(HERE / 'log').open('a').write('x')\n(HERE / 'log').read_text()\n{body}"), "mine"]
     first = user.run(*arguments)["scores"]
     with contextlib.closing(sqlite3.connect(user.store / "results.db")) as database, database:
         database.execute("DELETE FROM memos")  # Version 0.1 has none of these.
-    assert user.run(*arguments)["scores"] == first
+    assert of_task(user.run(*arguments)["scores"], "mine", "task_hash") == of_task(first, "mine", "task_hash")
     (user.folder / "defs" / "weight.txt").write_text("1")
     assert of_task(user.run(*arguments)["scores"], "mine", "value") == {1}
 
@@ -96,6 +113,21 @@ def test_sample_without_a_finite_mark_is_named_and_no_gate_passes(user, define, 
     gate = ("compare", "run@1", "run@2", "--fail-on-regression", "--margin", 1)
     assert "left results missing" in user.call(*gate, status=1).stderr
     user.call(*gate, "-t", "choose")
+
+
+def test_gate_does_not_pass_on_the_scores_of_weights_that_were_replaced(user, define):
+    arguments = [*define("return {'acc': 1.0}"), "choose"]
+    user.run(*arguments)
+    gate = ("compare", "run@1", "run@2", "--fail-on-regression", "--margin", 1, "-t", "choose")
+    user.run(*define("return {'acc': None}"), "mine", status=1)
+    user.call(*gate)
+    tiny.change_weight(user.folder / "run" / "step_2", 99)
+    user.run(*arguments, "--engine-arg", "nan_on=What", status=1)
+    assert "files that it no longer has" in user.call(*gate, status=1).stderr
+    user.run(*define("return {'acc': 1.0}"), "mine")
+    assert "files that it no longer has" in user.call(*gate, status=1).stderr
+    user.run(*arguments)
+    user.call(*gate)
 
 
 def test_aggregation_that_skips_nan_on_purpose_still_scores(user, define):

@@ -97,7 +97,7 @@ def test_each_model_argument_is_passed_over_or_refused_by_name_as_the_table_says
 
 
 def test_each_command_in_lm_evals_readme_runs_or_is_refused_for_one_of_its_own_words():
-    text = metadata("lm_eval").get_payload().replace("\\\n", " ")
+    text = metadata("lm_eval").json["description"].replace("\\\n", " ")
     lines = re.findall(r"^(?:(?:accelerate|torchrun) .*?)?lm[-_]eval +((?:--|ls |run ).*)$", text, re.MULTILINE)
     taken = 0
     for line in (re.sub(r"\{\w+\}", "2", line) for line in lines):
@@ -109,6 +109,16 @@ def test_each_command_in_lm_evals_readme_runs_or_is_refused_for_one_of_its_own_w
             refused = re.fullmatch(r"evalsweep cannot honour (?:`lm-eval )?([\w-]+).*", error.cause)
             assert refused and refused[1] in line and error.remedy, (line, error)
     assert len(lines) > 30 and taken >= 10
+
+
+def test_revision_reaches_the_adapter_and_the_tokenizer_and_a_folder_hides_no_task(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("piqa", "mine"):
+        Path(name).mkdir()
+        Path(name, "a.yaml").touch()
+    sweep = as_sweep(parse(["-t", "piqa,mine", "-a", "pretrained=o/m,peft=o/a,tokenizer=o/t,revision=r"]))
+    assert (sweep.base, sweep.checkpoints[0].path, sweep.tokenizer) == ("o/m@r", "o/a@r", "o/t@r")
+    assert [task.name for task in sweep.tasks] == ["lm-eval|piqa", "lm-eval|mine/a.yaml"]
 
 
 def test_config_file_is_read_and_flags_win_over_it(tmp_path):

@@ -118,6 +118,7 @@ def test_adapter_with_another_vocabulary_resizes_its_base(user, rows, tied, sett
     [
         ("IA3", {"feedforward_modules": []}),
         ("LoHa", {}),
+        ("Lora", {"layer_replication": [[0, 2], [1, 2]]}),
         ("Vera", {"r": 4}),
         ("LNTuning", {"target_modules": ["norm"]}),
     ],
@@ -163,8 +164,8 @@ def test_adapter_of_experts_and_a_base_that_is_named_from_elsewhere(user):
     base = load(tiny.build_model(user.folder / "exp" / "base", family="Mixtral", num_local_experts=2))
     adapted = trained(base, target_parameters=["mlp.experts.down_proj"])
     adapted.peft_config["default"].base_model_name_or_path = "./base"
-    adapted.save_pretrained(folder := user.folder / "exp" / "out" / "checkpoint-5")
-    assert_scores_as(user, folder, adapted)
+    adapted.save_pretrained(folder := user.folder / "exp" / "out" / "base" / "checkpoint-5")
+    assert "run on exp/base." in assert_scores_as(user, folder, adapted)
 
 
 def test_adapter_beside_merged_weights_is_applied_once(user, model):
@@ -174,8 +175,9 @@ def test_adapter_beside_merged_weights_is_applied_once(user, model):
     assert "run as the adapter on" in assert_scores_as(user, folder, merged)
 
     config = json.loads((folder / "adapter_config.json").read_text())
-    (folder / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": "/gone"}))
-    assert "add --base none" in user.refused("-c", folder, *ARGUMENTS)
+    for base in ("/gone", str(folder)):
+        (folder / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": base}))
+        assert "add --base none" in user.refused("-c", folder, *ARGUMENTS)
     assert_scores_as(user, folder, merged, "--base", "none")
     (folder / "adapter_model.pt").touch()  # As torchtune leaves it.
     assert_scores_as(user, folder, merged)
