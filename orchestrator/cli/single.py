@@ -38,6 +38,7 @@ def named_checkpoints(
     model: sweep_flags.Model = None,
     tokenizer: sweep_flags.Tokenizer = None,
     base: sweep_flags.Base = None,
+    step_pattern: sweep_flags.StepPattern = None,
     engine: sweep_flags.Engine = None,
     engine_arg: sweep_flags.EngineArgs = None,
     trust_remote_code: sweep_flags.Trust = False,
@@ -49,6 +50,7 @@ def named_checkpoints(
     if not checkpoint:
         raise InputError("no checkpoint is given.", "Name one with -c.")
     settings = {"model": model, "tokenizer": tokenizer, "base": base, "engine": engine or "auto"}
+    settings["step_pattern"] = step_pattern
     rest = {"engine_args": parse_pairs("--engine-arg", engine_arg or ()), "trust_remote_code": trust_remote_code}
     entries = [Entry(checkpoint_entry(path=path, **settings, **rest)) for path in checkpoint]
     notices: list[str] = []
