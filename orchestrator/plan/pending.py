@@ -1,7 +1,7 @@
 """Finds what one job has in the store, and what it still waits for. Pending work is derived here, and never stored."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult
 from evalsweep.orchestrator.scheduler.scheduler import PendingRequest
@@ -53,7 +53,8 @@ class PendingRequests:
                     self._waiting[key] = (*others, planned) if others else alone
                     self.left[planned] += 1
                     if not others:
-                        requests.append(PendingRequest(key, shard, row, sample, tokens))
+                        shared = 0 if "gen" in planned.options else _shared(requests, shard, sample, tokens)
+                        requests.append(PendingRequest(key, shard, row, sample, tokens, shared))
                     if length:
                         long_answers[key] = length
         return sorted(requests, key=lambda request: -long_answers.get(request.key, 0)) if long_answers else requests
@@ -85,6 +86,13 @@ class PendingRequests:
 
     def waiting_for(self, key: str) -> tuple[PlannedResult, ...]:
         return self._waiting.get(key, ())
+
+
+def _shared(earlier: Sequence[PendingRequest], shard: str, sample: int, tokens: int) -> int:
+    """Estimates what a choice shares with the one before, without reading their text: all but the shorter one's end."""
+    if earlier and (before := earlier[-1]).sample == sample and before.shard == shard:
+        return max(0, min(tokens, before.tokens) - 1)
+    return 0
 
 
 def has_names_of(stored: results.Stored, job: Job, planned: PlannedResult) -> bool:

@@ -22,6 +22,8 @@ class PendingRequest(NamedTuple):
     row: int
     sample: int
     tokens: int
+    shared: int = 0
+    """About this many of its tokens are those of the request before, as the choices of one question are."""
 
 
 class Hash(NamedTuple):
@@ -58,6 +60,8 @@ class _Worker:
     """Its engine takes this many tokens at a time. It is None until the engine is loaded."""
     in_flight: dict[str, PendingRequest] = field(default_factory=dict)
     tokens: int = 0
+    shared: int = 0
+    """This many of those tokens cost its engine nothing."""
     next: int | None = None
     """This job is reserved for it, and is hashed while the present one runs."""
     suspended: bool = False
@@ -70,6 +74,11 @@ class _Worker:
     @property
     def usable(self) -> bool:
         return not (self.suspended or self.absent)
+
+    def fullness(self, share: int) -> float:
+        """Returns 1 when it has its share of its job's tokens, or as much as its engine takes."""
+        distinct = (self.tokens - self.shared) / (self.capacity or 1)
+        return max(distinct, self.tokens / max(share, 1), len(self.in_flight) / MAX_IN_FLIGHT)
 
 
 @dataclass(slots=True)
@@ -188,10 +197,11 @@ class Scheduler:
         job = self._open[worker.job]
         job.seconds += seconds
         for key in keys:
-            tokens = worker.in_flight.pop(key).tokens
-            worker.tokens -= tokens
-            job.tokens -= tokens
-            job.answered += tokens
+            request = worker.in_flight.pop(key)
+            worker.tokens -= request.tokens
+            worker.shared -= request.shared
+            job.tokens -= request.tokens
+            job.answered += request.tokens
         return self.is_exhausted(worker.job)
 
     def is_exhausted(self, job: int) -> bool:
@@ -309,7 +319,7 @@ class Scheduler:
     def _release(self, worker: _Worker) -> None:
         worker.job = worker.capacity = None
         worker.in_flight = {}
-        worker.tokens = 0
+        worker.tokens = worker.shared = 0
 
     def _supply(self, worker: _Worker, job: _JobQueue) -> list[PendingRequest]:
         """Takes from the job's queue the requests that the worker has room for."""
@@ -321,19 +331,21 @@ class Scheduler:
             trial = job.suspects.trials.popleft()
             worker.in_flight = {request.key: request for request in trial}
             worker.tokens = sum(request.tokens for request in trial)
+            worker.shared = sum(request.shared for request in trial)
             return trial
-        share = min(worker.capacity, -(-job.tokens // len(job.workers)))
+        share = -(-job.tokens // len(job.workers))
         # Topping up in large steps gives the engine enough at a time to sort into batches.
-        if worker.in_flight and (worker.tokens > share * 3 // 4 or len(worker.in_flight) > MAX_IN_FLIGHT * 3 // 4):
+        if worker.in_flight and worker.fullness(share) > 0.75:
             return []
         requests: list[PendingRequest] = []
         while job.queue:
             request = job.queue[0]
-            full = worker.in_flight and (worker.tokens >= share or len(worker.in_flight) >= MAX_IN_FLIGHT)
+            full = worker.in_flight and worker.fullness(share) >= 1
             # A sample's requests share their prompt, so they go to one worker together.
             if full and not (requests and (requests[-1].shard, requests[-1].sample) == (request.shard, request.sample)):
                 break
             requests.append(job.queue.popleft())
             worker.in_flight[request.key] = request
             worker.tokens += request.tokens
+            worker.shared += request.shared
         return requests

@@ -228,3 +228,17 @@ def test_loads_that_fail_side_by_side_are_one_attempt():
     for worker in range(4):
         scheduler.requeue(worker)
         assert recovery.could_not_take(faults, worker, None) == Verdict.suspend
+
+
+def test_prompt_that_choices_share_counts_once_against_an_engines_capacity():
+    scheduler = Scheduler([0], hashed=[0])
+    scheduler.schedule()
+    scheduler.opened(
+        0, [PendingRequest(str(row), "shard", row, row // 4, 1000, 999 * bool(row % 4)) for row in range(400)]
+    )
+    scheduler.schedule()
+    scheduler.loaded(0, 10_000)
+    (first,) = scheduler.schedule()
+    scheduler.answered(0, [request.key for request in first.requests[:12]])
+    (second,) = scheduler.schedule()
+    assert (len(first.requests), len(second.requests)) == (40, 12)
