@@ -22,7 +22,7 @@ class Progress:
         self._display = display
         self._nodes: dict[str, dict[str, Any]] = {}
         self._unshared_tokens = 0
-        outcome.seconds |= {"hashing": 0, "loading": 0, "computing": 0}
+        outcome.seconds |= {"hashing": 0, "loading": 0, "computing": 0, "waiting": 0}
 
     def admitted(self, meter: Meter) -> None:
         self._outcome.requests.total += meter.total

@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
+import psutil
 import pytest
 
 from evalsweep.orchestrator.history.rows import run_rows
@@ -102,8 +103,9 @@ class Round:
             if not (workers := wait_for(lambda: self.workers() or driver.poll() is not None)) or workers is True:
                 break
             time.sleep(self.rng.uniform(0, 0.5))
-            self.rng.choice(workers).kill()
-            self.counts["kill", "a worker"] += 1
+            with contextlib.suppress(psutil.NoSuchProcess):  # The sweep may have ended meanwhile.
+                self.rng.choice(workers).kill()
+                self.counts["kill", "a worker"] += 1
         time.sleep(
             self.rng.uniform(0, 0.3) if victims else self.rng.uniform(0.05, 5 if "ray" in self.user.marks else 1)
         )
@@ -212,3 +214,10 @@ def test_gc_that_cannot_write_still_makes_room_and_the_next_run_finishes_its_wor
     assert len([path for path in returning.store.glob("results/*/*") if path.suffix != ".void"]) == 10
     assert returning.run(*finished[0])["requests"]["computed"] == 100
     assert len(returning.query("samples", "-t", "write")) == len(finished[2].query("samples", "-t", "write"))
+
+
+def test_disk_that_is_full_at_the_first_save_gives_a_summary_of_nothing_computed(user, model):
+    fault = {"phase": "saving", "kind": "full", "entry": 0, "call": 0, "writes": True, "mark": "struck"}
+    user.env[fork_server.FAULT] = json.dumps(fault)
+    said = user.call("run", *user.data, "-c", model, "-t", "choose", *scripted(), status=1).stderr
+    assert "incomplete: 0 requests computed" in said
