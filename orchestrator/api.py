@@ -219,8 +219,9 @@ class Run:
             elif not problems.messages:
                 outcome.status = "complete"
         except InputError as error:
-            problems.add(error)
-            if not (outcome.requests.computed or outcome.tokens.computed):
+            has_worked = bool(outcome.requests.computed or outcome.tokens.computed)
+            problems.add(error, of_input=not has_worked)
+            if not has_worked:
                 raise
         finally:
             outcome.seconds["total"] = time.monotonic() - self._started

@@ -86,7 +86,7 @@ class Namer:
             repo = cached.name.removeprefix("models--").replace("--", "/")
             return Names(repo, folder.name, None, repo)
         namesake = self._namesake(folder)
-        if (own := numbering.read(namesake.name, self._pattern)).counts:
+        if (own := numbering.read(namesake.name, self._pattern)).counts and not self._is_run(namesake):
             names = self._numbered(namesake, own, root)
             return dataclasses.replace(
                 names, branch="-".join(filter(None, [names.branch, self._part(folder, namesake)]))
@@ -111,6 +111,11 @@ class Namer:
     def _neighbours(self, parent: Path, name: str) -> _Neighbours:
         summed = self._summed(parent)
         return summed if name in summed.names else _Neighbours([*summed.names, name], self._pattern)
+
+    def _is_run(self, folder: Path) -> bool:
+        """Tells a run with a name such as `sft_ep3` from a checkpoint, by the checkpoints that it holds."""
+        within = () if searching.is_step(folder.name) else self._beside(folder)
+        return any(searching.is_step(name) and not name.startswith("global_step") for name in within)
 
     def _namesake(self, folder: Path) -> Path:
         """Returns the folder whose name places the checkpoint. The weights may lie a level or two down."""

@@ -95,6 +95,11 @@ def test_models_that_differ_in_their_length_of_training_stay_apart(find):
     assert labels(find("../../models/sft-1epoch ../../models/sft-3epochs", "models")) == "sft-1epoch sft-3epochs"
 
 
+def test_final_model_stays_with_its_run_though_the_runs_name_has_a_number(find):
+    found = find("sft_ep1 sft_ep1/checkpoint-5 sft_ep3 sft_ep3/checkpoint-5", "runs/m/*")
+    assert labels(found) == "sft_ep1@5 sft_ep1 sft_ep3@5 sft_ep3"
+
+
 def test_names_do_not_change_when_the_trainer_deletes_a_checkpoint(user, model):
     for change, name in enumerate(("sft-step100", "dpo-step100"), 1):
         tiny.copy(model, user.folder / "x" / name, change=change)
