@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import sqlite3
 import time
@@ -17,7 +18,7 @@ import pytest
 from evalsweep.orchestrator.history.rows import run_rows
 from evalsweep.orchestrator.store import sealed
 from support import fork_server, tiny
-from support.user import read_trace, scripted, user_with, values, wait_for
+from support.user import scripted, user_with, values, wait_for
 
 CHECKPOINTS = 12
 KILLS = int(os.environ.get("SOAK_KILLS", 1000))
@@ -54,7 +55,7 @@ class Round:
         self.user, self.undisturbed, self.rng, self.counts = user, undisturbed, rng, counts
         self.trace = user.folder / "trace"
         self.saved = set()
-        self.traced = 0
+        self.computed = 0
         self.marks = (user.folder / f"mark{number}" for number in itertools.count())
 
     def run(self):
@@ -70,6 +71,7 @@ class Round:
             self.check()
         user, expected = self.user, self.undisturbed.scores
         assert values(outcome["scores"], "step", "stderr") == values(expected, "step", "stderr")
+        assert self.computed >= len(self.saved) > 0
         assert len(user.query("scores", "--all")) == len(expected)
         assert answers(user) == self.undisturbed.answers
         assert select(user.store, "SELECT count(*) FROM journal") == [(0,)]
@@ -123,10 +125,13 @@ class Round:
         with contextlib.suppress(AssertionError):
             wait_for(lambda: not self.user.processes(), 20)
         assert [process.cmdline() for process in self.user.processes()] == []
-        lines, store = read_trace(self.trace), self.user.store
-        computed = {(self.undisturbed.fingerprints[line["weights"]], line["key"]) for line in lines[self.traced :]}
-        assert not self.saved & computed
-        self.traced = len(lines)
+        store = self.user.store
+        self.trace.touch()
+        # A kill can tear a line, whose answer was then never given.
+        traced = re.findall(r'\{"key": "(\w+)", [^{}]*"weights": "(\w+)"', self.trace.read_text())
+        assert not self.saved & {(self.undisturbed.fingerprints[weights], key) for key, weights in traced}
+        self.computed += len(traced)
+        self.trace.unlink()
         if not (store / "results.db").exists() or not select(store, "SELECT 1 FROM sqlite_master"):
             assert not self.saved
             return
