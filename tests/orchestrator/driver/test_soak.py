@@ -190,7 +190,7 @@ def soak(undisturbed, tmp_path_factory, mirror, prepared_store):
 @pytest.mark.soak
 @pytest.mark.ray
 def test_kills_on_ray_lose_no_answer_and_double_none(soak):
-    assert soak("Ray", 0.25)["kill", "a worker"]
+    assert soak("Ray", 0.3)["kill", "a worker"]
 
 
 @pytest.mark.soak
