@@ -9,6 +9,7 @@ import against_lm_eval
 import engine_thread
 import history
 import long_context
+import mmlu
 import overhead
 import simulation
 
@@ -22,6 +23,9 @@ BENCHMARKS = {
     "generation": against_lm_eval.generation,
     "unshared": against_lm_eval.unshared,
     "ruler": long_context.ruler,
+    "mmlu-preparing": mmlu.preparing,
+    "mmlu-results": mmlu.many_results,
+    "mmlu-supply": mmlu.supply,
     "rerun": overhead.rerun,
     "throughput": overhead.throughput,
     "long-prompts": overhead.long_prompts,

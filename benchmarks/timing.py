@@ -20,7 +20,8 @@ class Timed(NamedTuple):
     seconds: float
     stdout: str
     peak_bytes: int
-    """Of the process itself, without its children."""
+    cpu_seconds: float
+    """Both are of the process itself, without its children."""
 
     @property
     def outcome(self):
@@ -29,13 +30,14 @@ class Timed(NamedTuple):
 
 def timed(command, folder, env=None):
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-        started, peak = time.perf_counter(), 0
+        started, peak, cpu = time.perf_counter(), 0, 0
         process = psutil.Popen(
             list(map(str, command)), cwd=folder, env=os.environ | (env or {}), stdout=stdout, stderr=stderr
         )
         while True:
             with contextlib.suppress(psutil.Error):
                 peak = max(peak, process.memory_info().rss)
+                cpu = sum(process.cpu_times()[:2])
             with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
                 status = process.wait(0.01 if time.perf_counter() - started < 5 else 0.1)
                 break
@@ -44,4 +46,4 @@ def timed(command, folder, env=None):
         stderr.seek(0)
         if status:
             sys.exit(f"{command} failed:\n{stderr.read()[-3000:]}")
-        return Timed(seconds, stdout.read(), peak)
+        return Timed(seconds, stdout.read(), peak, cpu)
