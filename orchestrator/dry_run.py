@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +10,13 @@ from evalsweep.orchestrator.driver.display import Display
 from evalsweep.orchestrator.history.excerpts import start
 from evalsweep.orchestrator.outcome import Outcome, Problems
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult, about
-from evalsweep.orchestrator.plan.pending import PendingRequests
+from evalsweep.orchestrator.plan.pending import PendingRequests, indexes_of
 from evalsweep.orchestrator.store import results, runs
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.options import as_asked, as_shown
+from evalsweep.workers.batches import size
 
 
 def preview(
@@ -36,23 +37,20 @@ def preview(
             except InputError as refusal:
                 problems.add(about(job.checkpoint, refusal))
     jobs = [job for job in jobs if job.hashed]
-    copies = Counter(job.response_keys for job in jobs)
-    counted: dict[tuple[str, str], set[str]] = {shared: set() for shared, count in copies.items() if count > 1}
+    indexes = indexes_of(database.folder)
+    # A copy of an earlier checkpoint of the sweep will find those responses stored.
+    foreseen: dict[tuple[str, str], list[Any]] = defaultdict(list)
     for job in jobs:
-        pending = PendingRequests(database, job, since)
-        tokens = {request.key: request.tokens for request in pending.find()}
-        keys = set(tokens)
-        # A copy of an earlier checkpoint of the sweep will find those responses stored.
-        earlier = counted.get(job.response_keys, set())
-        repeated = pending.answer(keys & earlier)
-        keys -= earlier
-        earlier |= keys
-        if keys:
-            pending_tokens = sum(tokens[key] for key in keys)
+        pending, earlier = PendingRequests(database, job, since), foreseen[job.response_keys]
+        requests = pending.find(indexes, earlier)
+        repeated = [planned for planned, left in pending.left.items() if earlier and not left]
+        if requests:
+            earlier.append(pending.index.keys)
+            pending_tokens = pending.index.costs.of(requests).tokens
             outcome.tokens.pending += pending_tokens
             seconds.append(_estimate(database, job, pending_tokens))
         outcome.requests.total += job.requests
-        outcome.requests.reused += job.requests - len(keys)
+        outcome.requests.reused += job.requests - size(requests)
         past = results.history(database, job.checkpoint.model, job.checkpoint.name)
         for planned in job.results:
             stored = planned in pending.stored

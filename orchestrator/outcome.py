@@ -6,6 +6,9 @@ from typing import Any, Literal
 
 from evalsweep.tasks.errors import InputError
 
+Wait = Literal["starting", "preparing", "hashing", "requests", "idle"]
+"""A worker waits for its process to start, for tasks, for a checkpoint's hash, for requests, or has nothing to do."""
+
 
 @dataclass(slots=True)
 class Requests:
@@ -59,6 +62,8 @@ class Outcome:
     """A dry run estimates it from earlier runs of the same models and engine keys, if there are any."""
     fallbacks: list[dict[str, str]] = field(default_factory=list)
     """It lists each shortcut that applied but was not used, with its `shortcut`, `checkpoint` and `reason`."""
+    waits: dict[Wait, float] = field(default_factory=dict)
+    """It divides the seconds of `waiting` by what the workers waited for."""
 
     def as_json(self) -> dict[str, Any]:
         counts = {name: asdict(getattr(self, name)) for name in ("requests", "engines", "tokens")}

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import os
 import platform
 import shutil
@@ -13,11 +12,11 @@ import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Literal
+from typing import Any, Literal
 
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.requests import Failure, Response, well_formed
-from evalsweep.workers import devices
+from evalsweep.tasks.requests import Request
+from evalsweep.workers import batches, devices
 from evalsweep.workers.checkpoint import files
 from evalsweep.workers.checkpoint.hashing import hash_checkpoint
 from evalsweep.workers.checkpoint.links import links_folder
@@ -32,103 +31,20 @@ from evalsweep.workers.messages import (
     Load,
     Loaded,
     Lost,
-    Notice,
-    Output,
-    Release,
     Started,
     Warm,
 )
+from evalsweep.workers.outbox import Outbox, Place
 from evalsweep.workers.process.environment import collect_garbage_rarely
 from evalsweep.workers.process.guard import guard
 
-_POLL_SECONDS = 0.1
-_GATHER_SECONDS = 0.02
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Requests:
+    """These are the requests of an `Add`, decoded on another thread than the engine's."""
 
-class Outbox:
-    """Gathers what the engine reports until the pool collects it."""
-
-    def __init__(self, worker: int) -> None:
-        self._worker = worker
-        self._lock = threading.Lock()
-        self._filled = threading.Event()
-        self._events: list[Event] = []
-        self._responses: list[Response] = []
-        self._failures: list[Failure] = []
-        self._tokens = self._unshared = 0
-        self._advanced = False
-        self._busy_since = 0.0
-        self.serial = 0
-        self.unfinished = 0
-
-    def begin(self, serial: int) -> None:
-        """From here on, output is that of a new engine."""
-        with self._lock:
-            self._pack()
-            self.serial, self.unfinished = serial, 0
-
-    def expect(self, requests: int) -> None:
-        with self._lock:
-            if not self.unfinished:
-                self._busy_since = time.monotonic()
-            self.unfinished += requests
-
-    def finish(self, outcome: Response | Failure) -> None:
-        if isinstance(outcome, Failure):
-            outcome = Failure(outcome.key, well_formed(outcome.reason))
-        elif outcome.text is not None:
-            outcome = dataclasses.replace(outcome, text=well_formed(outcome.text))
-        else:
-            logprob = math.nan if outcome.logprob is None else outcome.logprob
-            if not math.isfinite(logprob):
-                outcome = Failure(outcome.key, f"the log-probability is missing or not finite ({outcome.logprob})")
-        with self._lock:
-            if isinstance(outcome, Response):
-                self._responses.append(outcome)
-            else:
-                self._failures.append(outcome)
-            self.unfinished -= 1
-            if not self.unfinished:
-                self._pack()
-        self._filled.set()
-
-    def count(self, tokens: int) -> None:
-        with self._lock:
-            self._tokens += tokens
-            self._advanced = True
-
-    def count_unshared(self, tokens: int) -> None:
-        with self._lock:
-            self._unshared += tokens
-
-    def grow(self, answer: object, tokens: object) -> None:
-        pass
-
-    def notice(self, text: str) -> None:
-        self.report(Notice(text))
-
-    def report(self, event: Event) -> None:
-        with self._lock:
-            self._pack()
-            self._events.append(event)
-        self._filled.set()
-
-    def collect(self) -> list[Event]:
-        if self._filled.wait(_POLL_SECONDS):
-            time.sleep(_GATHER_SECONDS)
-        with self._lock:
-            self._filled.clear()
-            self._pack()
-            events, self._events = self._events, []
-        return events
-
-    def _pack(self) -> None:
-        if self._responses or self._failures or self._advanced:
-            now = time.monotonic()
-            counts = self._tokens, self._unshared, now - self._busy_since
-            self._events.append(Output(self._worker, self.serial, self._responses, self._failures, *counts))
-            self._responses, self._failures, self._tokens, self._unshared, self._busy_since = [], [], 0, 0, now
-            self._advanced = False
+    by_key: dict[str, Request]
+    places: dict[str, Place]
 
 
 class Worker:
@@ -141,7 +57,7 @@ class Worker:
         self._scratch = Path(tempfile.mkdtemp(prefix="evalsweep-", dir=scratch))
         guard(self._scratch)
         self._outbox = Outbox(number)
-        self._inbox: SimpleQueue[Warm | Load | Add | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Warm | Load | _Requests | None] = SimpleQueue()
         self._engine: Engine | None = None
         self._folder: Path | None = None
         self._during: Literal["load", "swap", "work"] = "work"
@@ -149,14 +65,19 @@ class Worker:
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
-    def exchange(self, commands: list[Command]) -> list[Event]:
-        """Takes new work, and returns what has happened. It waits a moment if nothing has."""
+    def exchange(self, commands: list[Command], patience: float, **shards: Any) -> list[Event]:
+        """Takes new work, and returns what has happened, after at most `patience` seconds.
+
+        `shards` has the Arrow buffer of each shard that the commands name.
+        """
         for command in commands:
             if isinstance(command, Hash):
                 threading.Thread(target=hash_checkpoint, args=(command, self._outbox.report), daemon=True).start()
-            elif not isinstance(command, Release):
+            elif isinstance(command, Add) and command.rows:
+                self._inbox.put(_decode(command, shards))
+            elif isinstance(command, Warm | Load):
                 self._inbox.put(command)
-        return self._outbox.collect()
+        return self._outbox.collect(patience)
 
     def close(self) -> None:
         """Lets an idle engine end its own processes. The pool then kills this one."""
@@ -166,13 +87,14 @@ class Worker:
 
     def _serve(self) -> None:
         try:
+            batches.response_table([])  # Arrow's first use imports much, which no request should wait for.
             while True:
                 if self._engine and self._outbox.unfinished and self._inbox.empty():
                     self._engine.step()
-                elif isinstance(command := self._inbox.get(), Add):
+                elif isinstance(command := self._inbox.get(), _Requests):
                     assert self._engine
-                    self._outbox.expect(len(command.requests))
-                    self._engine.add(command.requests)
+                    self._outbox.expect(command.places)
+                    self._engine.add(command.by_key)
                 elif isinstance(command, Warm):
                     with contextlib.suppress(Exception):  # The load will meet the same fault, and report it.
                         engine_class(command.engine).warm()
@@ -227,3 +149,12 @@ class Worker:
     def _remove_links(self) -> None:
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _decode(command: Add, shards: Mapping[str, Any]) -> _Requests:
+    decoded = _Requests({}, {})
+    for rows in command.rows:
+        for number, key, request in batches.numbered_requests(shards[rows.shard], rows):
+            decoded.by_key[key] = request
+            decoded.places[key] = rows.shard, number
+    return decoded

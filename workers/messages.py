@@ -1,11 +1,11 @@
 """Defines what the driver, the pool and the workers say to each other: commands go out, and events come back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.requests import Failure, Request, Response
+from evalsweep.workers.batches import Answers, Rows, size
 from evalsweep.workers.checkpoint.files import Digest, File
 from evalsweep.workers.engines.base import Settings, Shortcut
 from evalsweep.workers.errors import Shortage
@@ -84,8 +84,14 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class Add:
+    """Take these requests. With none, it tells the pool that the driver has seen the worker's last output."""
+
     worker: int
-    requests: Mapping[str, Request]
+    rows: Sequence[Rows] = ()
+
+    @property
+    def requests(self) -> int:
+        return sum(size(rows.numbers) for rows in self.rows)
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,13 +175,18 @@ class Loaded:
 class Output:
     worker: int
     serial: int
-    responses: list[Response]
-    failures: list[Failure]
+    answers: list[Answers]
+    failures: dict[int, str]
+    """It has the reason for each request that has no usable response, by its number."""
     tokens: int
     """The engine has computed this many since its last output."""
     unshared: int
     """The finished requests would have taken this many tokens one by one."""
     seconds: float
+
+    @property
+    def answered(self) -> list[range]:
+        return [numbers for batch in self.answers for numbers in batch.numbers]
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,7 +34,7 @@ def rescore(
     from evalsweep.orchestrator.history.rows import open_store
     from evalsweep.orchestrator.outcome import Problems
     from evalsweep.orchestrator.scoring.rescoring import Rescorer
-    from evalsweep.orchestrator.store import queries, runs, upkeep
+    from evalsweep.orchestrator.store import queries, records, runs, upkeep
     from evalsweep.orchestrator.store.filter import Filter
     from evalsweep.orchestrator.task_process import TaskProcess
     from evalsweep.tasks.catalog import HARNESS, Catalog, check_supported
@@ -78,6 +78,7 @@ def rescore(
         problems.release(display.problem)
         rescorer = Rescorer(database, process, run, score_timeout, problems)
         rescorer.rescore(stored, named, display.announce)
+        records.pack(database.folder)
         runs.update(database, run, state="incomplete" if problems.messages else "rescored", problems=problems.messages)
         rows = queries.public(queries.scores_of(database, [*rescorer.added, *rescorer.unchanged]))
     output.print_rows(form, rows, views.scores)

@@ -27,6 +27,13 @@ _SHORTCUTS = {
     "chunked_prefill": "chunked prefill",
     "gpu": "the GPU",
 }
+_WAITS = {
+    "starting": "for their processes to start",
+    "preparing": "for tasks to be prepared",
+    "hashing": "for checkpoints to be hashed",
+    "requests": "for requests",
+    "idle": "with no work left for them",
+}
 
 
 @takes_sweep
@@ -112,6 +119,11 @@ def _summary(outcome: "Outcome") -> str:
     if not requests.computed:
         return summary
     spent = ", ".join(f"{duration(seconds[part])} {part}" for part in ("loading", "computing", "waiting"))
-    return (
-        f"{summary}\nworkers: {spent}; {tokens.computed:,} tokens computed, {tokens.saved:,} saved by shared prefixes."
-    )
+    lines = [
+        summary,
+        f"workers: {spent}; {tokens.computed:,} tokens computed, {tokens.saved:,} saved by shared prefixes.",
+    ]
+    longest_first = sorted(outcome.waits.items(), key=lambda wait: -wait[1])
+    if waits := [f"{duration(waited)} {_WAITS[cause]}" for cause, waited in longest_first if waited >= 1]:
+        lines.append(f"they waited {', '.join(waits)}.")
+    return "\n".join(lines)

@@ -9,6 +9,7 @@ A job with nothing to compute, or one that is given up, goes straight to SCORING
 """
 
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
@@ -18,7 +19,7 @@ from evalsweep.orchestrator.plan.jobs import Job, PlannedResult, about
 from evalsweep.orchestrator.plan.pending import PendingRequests
 from evalsweep.orchestrator.scheduler.recovery import JobFaults
 from evalsweep.orchestrator.scoring.recorder import JobResults
-from evalsweep.orchestrator.store import leases, queries, sightings
+from evalsweep.orchestrator.store import leases, queries, records, responses, sightings
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.watch import staging
@@ -97,12 +98,14 @@ class JobState:
 class ActiveJobs:
     """Admits jobs and ends them, together with what they hold in the store: a lease, and perhaps a staged copy."""
 
-    def __init__(self, database: Database, run_id: int, problems: Problems) -> None:
+    def __init__(self, database: Database, run_id: int, since: int, problems: Problems) -> None:
+        self._since = since
         self._database = database
         self._run_id = run_id
         self._problems = problems
         self._unended: dict[int, JobState] = {}
         self._by_checkpoint: dict[tuple[str, str], list[JobState]] = defaultdict(list)
+        self._packer = ThreadPoolExecutor(1)
         self.all: list[JobState] = []
 
     def __getitem__(self, number: int) -> JobState:
@@ -167,6 +170,9 @@ class ActiveJobs:
                 continue
             state.enter(Stage.FAILED if state.meter.failed else Stage.DONE)
             del self._unended[state.number]
+            if state.results.stored_keys:
+                responses.trim_journal(self._database, responses.Scope(*state.job.response_keys, self._since))
+                self._packer.submit(records.pack, self._database.folder, state.job.fingerprint)
             self._release_lease(state)
             checkpoint = state.job.checkpoint
             if state.owes_results:
@@ -181,6 +187,10 @@ class ActiveJobs:
             if not owing:
                 finished.append(checkpoint)
         sightings.finish(self._database, finished)
+
+    def close(self) -> None:
+        """Waits for the files of the ended jobs to be packed."""
+        self._packer.shutdown()
 
     def _release_lease(self, state: JobState) -> None:
         if not state.has_lease:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -16,12 +16,13 @@ from evalsweep.orchestrator.driver.progress import Progress
 from evalsweep.orchestrator.driver.workers import WorkerStates
 from evalsweep.orchestrator.outcome import Problems
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult
-from evalsweep.orchestrator.plan.pending import PendingRequests
+from evalsweep.orchestrator.plan.pending import PendingRequests, indexes_of
+from evalsweep.orchestrator.scheduler.queue import singly
 from evalsweep.orchestrator.scheduler.recovery import Recovery
 from evalsweep.orchestrator.scheduler.scheduler import Hash, Load, Open, Scheduler, Send
 from evalsweep.orchestrator.scoring.recorder import Recorder, ScoringEnded
 from evalsweep.orchestrator.signals import Signals
-from evalsweep.orchestrator.store import responses, shards
+from evalsweep.orchestrator.store import responses
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.sweep.spec import Sweep
@@ -29,12 +30,12 @@ from evalsweep.orchestrator.text import duration
 from evalsweep.orchestrator.trackers.publisher import Publisher
 from evalsweep.orchestrator.watch.intake import Admitted, Intake, Rejected
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.requests import Failure, Response
 from evalsweep.workers import messages
+from evalsweep.workers.batches import Answers, size
 
 _TICK_SECONDS = 0.5
 _SUSPENSION_SECONDS = 900
-_SHARDS_HELD = 8
+_SAVE_SECONDS = 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,13 +71,13 @@ class Driver:
         self._memory = Memory(run.database)
         self._scheduler = Scheduler()
         self._recovery = Recovery(self._scheduler)
-        self.jobs = ActiveJobs(run.database, run.run_id, run.problems)
+        self.jobs = ActiveJobs(run.database, run.run_id, since, run.problems)
         self._workers = WorkerStates(run.cluster, self._scheduler, self.jobs, run.progress, swap=sweep.swap)
         self._losses = Losses(self._scheduler, self._recovery, self._workers, run.progress, run.display.notice, run.log)
-        self._unsaved: list[tuple[responses.Scope, list[Response]]] = []
-        self._read_shard = functools.lru_cache(_SHARDS_HELD)(
-            functools.partial(shards.read_requests, run.database.folder)
-        )
+        self._unsaved: list[tuple[responses.Scope, Answers]] = []
+        self._saved_at = 0.0
+        self._awaiting_reply: set[int] = set()
+        self._indexes = indexes_of(run.database.folder)
         self._warm_scorer = functools.cache(run.recorder.warm)
         self._ticked_at = self._resumed_workers_at = self._had_worker_at = self._had_work_at = time.monotonic()
 
@@ -88,6 +89,10 @@ class Driver:
                 self._admit(Admitted(job))
             while not run.signals.received:
                 self._carry_out_schedule()
+                if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
+                    self._save_responses()
+                if self._scheduler.finished and not intake and not self.jobs.at(Stage.ELSEWHERE):
+                    self._workers.release_idle(0)  # Their GPUs need not wait for the last scores.
                 if self.jobs.have_work:
                     self._had_work_at = time.monotonic()
                 elif not intake or (intake.is_over(self._had_work_at) and run.events.empty()):
@@ -105,7 +110,8 @@ class Driver:
             try:
                 self._save()
             finally:  # On a full disk.
-                self._progress.lost(sum(len(batch) for _, batch in self._unsaved))
+                self.jobs.close()
+                self._progress.lost(sum(size(batch.numbers) for _, batch in self._unsaved))
         return not run.signals.received
 
     def _carry_out_schedule(self) -> None:
@@ -124,9 +130,14 @@ class Driver:
                     case Load(worker=worker):
                         self._warm_scorer()
                         self._workers.load(worker, state.job, self._recovery.memory_plans[state.job.setup_key])
-                    case Send(worker=worker, requests=pending):
-                        requests = {request.key: self._read_shard(request.shard)[request.row] for request in pending}
-                        self._run.cluster.send(messages.Add(worker, requests))
+                        self._awaiting_reply.discard(worker)
+                    case Send(worker=worker, requests=requests):
+                        assert state.pending
+                        self._run.cluster.send(messages.Add(worker, state.pending.index.rows(requests)))
+                        self._awaiting_reply.discard(worker)
+        while self._awaiting_reply:
+            self._run.cluster.send(messages.Add(self._awaiting_reply.pop()))
+        self._workers.count_waits()
 
     def _handle_events(self, patience: float) -> None:
         try:
@@ -149,7 +160,7 @@ class Driver:
                 raise error if refused else _PoolStopped(error.cause, error.remedy)
             case messages.Arranged(workers, nodes):
                 self._scheduler.grow(workers)
-                self._recovery.nodes = nodes
+                self._scheduler.nodes = nodes
             case messages.Notice(text):
                 self._notice_once(text)
             case messages.Started():
@@ -206,7 +217,7 @@ class Driver:
     def _save_responses(self) -> None:
         if self._unsaved:
             responses.journal(self._run.database, self._run.run_id, self._unsaved)
-            self._unsaved = []
+            self._unsaved, self._saved_at = [], time.monotonic()
 
     # The methods from here on take a job through its stages, in their order.
 
@@ -260,15 +271,15 @@ class Driver:
             self._queue(state, PendingRequests(self._run.database, state.job, self._since))
 
     def _queue(self, state: JobState, pending: PendingRequests) -> None:
-        requests = pending.find()
-        tokens = sum(request.tokens for request in requests)
-        self._progress.opened(state.meter, reused=state.job.requests - len(requests), tokens=tokens)
+        requests = pending.find(self._indexes)
+        tokens = pending.index.costs.of(requests).tokens if requests else 0
+        self._progress.opened(state.meter, reused=state.job.requests - size(requests), tokens=tokens)
         self._run.recorder.adopt(state.results, pending.stored)
         self._score(state, pending, [planned for planned, left in pending.left.items() if not left])
         if requests:
             state.pending = pending
             state.enter(Stage.LOADING)
-            self._scheduler.opened(state.number, requests)
+            self._scheduler.opened(state.number, requests, pending.index.costs)
         else:
             self._close(state)
 
@@ -276,17 +287,18 @@ class Driver:
         state.enter(Stage.RUNNING)
         state.faults.load_attempts = 0
         self._scheduler.loaded(event.worker, event.capacity, event.seconds)
+        self._workers.loaded(event)
         self._progress.loaded(state, event, self._workers[event.worker].node)
 
     def _receive(self, state: JobState, output: messages.Output) -> None:
         pending = state.pending
         assert pending
-        answered = [response.key for response in output.responses]
-        if answered:
+        self._awaiting_reply.add(output.worker)
+        if answered := output.answered:
             self._recovery.progressed(state.faults, output.worker)
-            self._unsaved.append((pending.scope, output.responses))
+            self._unsaved += [(pending.scope, batch) for batch in output.answers]
         _note_failures(state, output.failures)
-        finished = [*answered, *(failure.key for failure in output.failures)]
+        finished = [*answered, *singly(output.failures)]
         is_exhausted = self._scheduler.answered(output.worker, finished, output.seconds)
         self._progress.received(state.meter, output, self._scheduler.tokens_left(state.number))
         self._score(state, pending, pending.answer(answered))
@@ -327,8 +339,8 @@ class Driver:
         state.failures.clear()
 
 
-def _note_failures(state: JobState, failures: Sequence[Failure]) -> None:
+def _note_failures(state: JobState, failures: Mapping[int, str]) -> None:
     assert state.pending
-    for failure in failures:
-        for planned in state.pending.waiting_for(failure.key):
-            state.failures.setdefault(planned, []).append(failure.reason)
+    for number, reason in failures.items():
+        for planned in state.pending.waiting_for(number):
+            state.failures.setdefault(planned, []).append(reason)

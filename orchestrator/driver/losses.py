@@ -14,7 +14,6 @@ from evalsweep.orchestrator.driver.workers import WorkerStates
 from evalsweep.orchestrator.scheduler.recovery import Recovery, Verdict
 from evalsweep.orchestrator.scheduler.scheduler import Scheduler
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.requests import Failure
 from evalsweep.workers.messages import Lost
 
 _LEFT_TO_OTHERS = "leaving the work to the others"
@@ -24,7 +23,8 @@ _LEFT_TO_OTHERS = "leaving the work to the others"
 class Damage:
     """This is what a loss costs its job. Usually it costs nothing."""
 
-    failures: list[Failure] = field(default_factory=list)
+    failures: dict[int, str] = field(default_factory=dict)
+    """It has the reason for each request that is given up, by its number."""
     fatal: InputError | None = None
     """If it is set, the job is given up with this error."""
     of_input: bool = False
@@ -81,9 +81,9 @@ class Losses:
         if event.cause != "hang":
             next_step = _LEFT_TO_OTHERS if verdict == Verdict.suspend else "starting another"
             self.notice(f"worker {event.worker} failed on {state.label} ({reason}); {next_step}.")
-        return Damage(
-            [Failure(request.key, f"sample {request.sample} ends the engine: {reason}") for request in blamed]
-        )
+        assert state.pending
+        index = state.pending.index
+        return Damage({number: f"sample {index.doc_id(number)} ends the engine: {reason}" for number in blamed})
 
     def _refused(self, state: JobState, event: Lost) -> Damage:
         self.scheduler.forbid_joining(state.number)

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args
 
 from evalsweep.orchestrator.driver.display import Display
 from evalsweep.orchestrator.driver.jobs import JobState
 from evalsweep.orchestrator.driver.meter import Meter
-from evalsweep.orchestrator.outcome import Outcome
+from evalsweep.orchestrator.outcome import Outcome, Wait
 from evalsweep.orchestrator.store import runs
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.workers import messages
+from evalsweep.workers.batches import size
 from evalsweep.workers.engines.base import Shortcut
 
 
@@ -23,6 +24,7 @@ class Progress:
         self._nodes: dict[str, dict[str, Any]] = {}
         self._unshared_tokens = 0
         outcome.seconds |= {"hashing": 0, "loading": 0, "computing": 0, "waiting": 0}
+        outcome.waits = dict.fromkeys(get_args(Wait), 0)
 
     def admitted(self, meter: Meter) -> None:
         self._outcome.requests.total += meter.total
@@ -48,6 +50,9 @@ class Progress:
         for shortcut, reason in event.fallbacks.items():
             self.fell_back(shortcut, state.label, reason)
 
+    def waited(self, cause: Wait, seconds: float) -> None:
+        self._outcome.waits[cause] += seconds
+
     def fell_back(self, shortcut: Shortcut, checkpoint: str, reason: str) -> None:
         fallback = {"shortcut": shortcut, "checkpoint": checkpoint, "reason": reason}
         if fallback not in self._outcome.fallbacks:
@@ -56,12 +61,13 @@ class Progress:
     def received(self, meter: Meter, output: messages.Output, tokens_left: int) -> None:
         outcome = self._outcome
         self._unshared_tokens += output.unshared
-        outcome.requests.computed += len(output.responses)
+        answered = size(output.answered)
+        outcome.requests.computed += answered
         outcome.seconds["computing"] += output.seconds
         outcome.tokens.computed += output.tokens
         outcome.tokens.saved = max(0, self._unshared_tokens - outcome.tokens.computed)
         outcome.tokens.answered += meter.tokens_left - tokens_left
-        meter.done += len(output.responses)
+        meter.done += answered
         meter.tokens_computed += output.tokens
         self.failed(meter, len(output.failures), tokens_left)
         meter.take_reading()
@@ -83,6 +89,8 @@ class Progress:
         self._display.show(jobs)
         seconds = self._outcome.seconds
         seconds["waiting"] = max(0, held_seconds - seconds["loading"] - seconds["computing"])
+        waits = self._outcome.waits
+        waits["requests"] = max(0, seconds["waiting"] - sum(waits.values()) + waits["requests"])
         self.save("running", workers)
 
     def save(self, state: str, workers: Sequence[dict[str, Any]] = ()) -> None:

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from evalsweep.orchestrator.cluster import Cluster
 from evalsweep.orchestrator.driver.jobs import ActiveJobs, JobState
 from evalsweep.orchestrator.driver.progress import Progress
+from evalsweep.orchestrator.outcome import Wait
 from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.scheduler.recovery import MemoryPlan
 from evalsweep.orchestrator.scheduler.scheduler import Scheduler
@@ -34,6 +36,7 @@ class WorkerState:
     held_since: float | None = None
     """It has held its devices since its first load, at this time."""
     idle_since: float | None = None
+    load_sent_at: float = 0
 
 
 class WorkerStates:
@@ -48,6 +51,8 @@ class WorkerStates:
         self._states: dict[int, WorkerState] = {}
         self._serials = itertools.count(1)
         self._seconds_of_lost = 0.0
+        self._without_job: Counter[Wait] = Counter()
+        self._counted_at = time.monotonic()
 
     def __getitem__(self, worker: int) -> WorkerState:
         return self._states[worker]
@@ -90,13 +95,26 @@ class WorkerStates:
         state.setup_key = job.setup_key
         state.swap_key = job.swap_key
         state.memory = memory
-        state.held_since = state.held_since or time.monotonic()
+        state.load_sent_at = time.monotonic()
+        state.held_since = state.held_since or state.load_sent_at
         settings = dataclasses.replace(
             job.engine.settings, shrink=memory.shrink, headroom=memory.headroom, worker=worker
         )
         self._cluster.send(
             messages.Load(worker, state.serial, job.engine.name, settings, job.layout.files, job.digests, swap)
         )
+
+    def loaded(self, event: messages.Loaded) -> None:
+        waited = time.monotonic() - self._states[event.worker].load_sent_at - event.seconds
+        self._progress.waited("requests" if event.swapped else "starting", max(0, waited))
+
+    def count_waits(self) -> None:
+        """Books the time since the last call for the workers that held their devices without a job."""
+        now = time.monotonic()
+        for cause, workers in self._without_job.items():
+            self._progress.waited(cause, workers * (now - self._counted_at))
+        causes = (self._scheduler.waits_for(worker) for worker, state in self._states.items() if state.held_since)
+        self._without_job, self._counted_at = Counter(filter(None, causes)), now
 
     def job_of(self, event: messages.Loaded | messages.Output | messages.Lost) -> JobState | None:
         """Returns the job that the event is about, or None for a late event of an engine that is no longer wanted."""

@@ -82,6 +82,7 @@ class Importer:
         if "_run" in vars(self):
             runs.update(self._database, self._run, state="imported")
         if "_database" in vars(self):
+            records.pack(self._store)
             self._database.close()
 
     @functools.cached_property

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from evalsweep.orchestrator.durable import durably
-from evalsweep.orchestrator.store import parquet, records, results, runs, shards, upkeep
+from evalsweep.orchestrator.store import packs, parquet, records, results, runs, shards, upkeep
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.records import Record
@@ -29,7 +29,7 @@ def merge(
     """Returns how many results were added, and how many were here already."""
     added = known = 0
     contested = []
-    with contextlib.closing(Database(folder)) as source:
+    with contextlib.closing(Database(folder, untouched=True)) as source:
         ids = results.recorded(database)
         source_tags = results.tags_by_result(source)
         copied_run = functools.cache(lambda number: runs.copy(database, source, number))
@@ -68,11 +68,11 @@ def _fetch(source: Path, store: Path, name: str) -> Record:
     if record.name != name or not all(map(_FILE.fullmatch, needed)):
         raise InputError(f"{source / name} names files outside its store.", "Restore the file.")
     for file in needed:
-        if (store / file).exists():
+        if packs.exists(store / file):
             continue
         if file.endswith(".parquet"):
             parquet.read(source / file)  # Raises if it is damaged.
-        with (source / file).open("rb") as original, durably(store / file) as copy:
+        with packs.open_file(source / file) as original, durably(store / file) as copy:
             shutil.copyfileobj(original, copy)
         if (source / f"{file}.void").exists():
             records.void(store, file)

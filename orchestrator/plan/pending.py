@@ -1,21 +1,44 @@
 """Finds what one job has in the store, and what it still waits for. Pending work is derived here, and never stored."""
 
+import functools
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult
-from evalsweep.orchestrator.scheduler.scheduler import PendingRequest
-from evalsweep.orchestrator.store import responses, results, sealed, shards
+from evalsweep.orchestrator.store import responses, results, sealed
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.tasks.errors import InputError
 
+if TYPE_CHECKING:
+    from evalsweep.orchestrator.plan.index import RequestIndex
+
+_INDEXES_HELD = 4
+
+Indexes = Callable[[tuple[tuple[tuple[str, ...], bool], ...]], "RequestIndex"]
+
+
+def indexes_of(store: Path) -> Indexes:
+    """Returns what gives a list of tasks its index. Most of a sweep's checkpoints want the same one."""
+
+    @functools.lru_cache(_INDEXES_HELD)
+    def index(tasks: Sequence[tuple[tuple[str, ...], bool]]) -> "RequestIndex":
+        from evalsweep.orchestrator.plan.index import IndexedTask, RequestIndex
+
+        return RequestIndex(store, [IndexedTask(*task) for task in tasks])
+
+    return index
+
 
 class PendingRequests:
+    index: "RequestIndex"
+    """It numbers the requests, once `find` has found some."""
+
     def __init__(self, database: Database, job: Job, since: int) -> None:
         """Only what run `since` or a later one has stored counts."""
         self._database = database
         self._job = job
-        self._waiting: dict[str, tuple[PlannedResult, ...]] = {}
         self.scope = responses.Scope(*job.response_keys, since)
         self.stored: dict[PlannedResult, results.Stored] = {}
         """These results have the job's weights and settings, under this checkpoint's name or another."""
@@ -29,70 +52,64 @@ class PendingRequests:
                 self.stored[planned] = next(
                     (stored for stored in alike if has_names_of(stored, job, planned)), alike[0]
                 )
+        missing = (planned for planned in job.results if planned.prepared and planned not in self.stored)
+        self._missing = sorted(missing, key=lambda planned: "gen" not in planned.options)
 
     @property
     def all_results_are_stored(self) -> bool:
         return len(self.stored) == len(self._job.results)
 
-    def find(self) -> list[PendingRequest]:
-        """Returns the shards' requests, less the stored responses, with those first that should take longest."""
-        missing = [planned for planned in self._job.results if planned.prepared and planned not in self.stored]
-        answered = responses.read_keys(self._database, self.scope) if missing else set()
-        requests: list[PendingRequest] = []
-        long_answers: dict[str, int] = {}
-        for planned in sorted(missing, key=lambda planned: "gen" not in planned.options):
-            assert planned.prepared
-            self.left[planned] = 0
-            alone = (planned,)  # Most requests are of one task, and share this tuple.
-            lengths = iter(self._long_answers(planned))
-            for shard in planned.prepared.shards:
-                for row, (key, sample, tokens) in enumerate(shards.read_index(self._database.folder, shard)):
-                    length = next(lengths, 0)
-                    if key in answered or planned in (others := self._waiting.get(key, ())):
-                        continue
-                    self._waiting[key] = (*others, planned) if others else alone
-                    self.left[planned] += 1
-                    if not others:
-                        shared = 0 if "gen" in planned.options else _shared(requests, shard, sample, tokens)
-                        requests.append(PendingRequest(key, shard, row, sample, tokens, shared))
-                    if length:
-                        long_answers[key] = length
-        return sorted(requests, key=lambda request: -long_answers.get(request.key, 0)) if long_answers else requests
+    def find(self, indexes: Indexes, foreseen: Sequence[Any] = ()) -> list[range]:
+        """Returns the shards' requests, less the stored responses, with those first that should take longest.
 
-    def _long_answers(self, planned: PlannedResult) -> list[int]:
-        """Returns the length of each request's latest answer from any checkpoint, or 0 unless that was unusually long.
+        `foreseen` has Arrow arrays of further keys that count as answered.
+        """
+        if not self._missing:
+            return []
+        self.index = indexes(
+            tuple(
+                (tuple(planned.prepared.shards), "gen" in planned.options)
+                for planned in self._missing
+                if planned.prepared
+            )
+        )
+        long_answers = {
+            (task, place): length
+            for task, planned in enumerate(self._missing)
+            for place, length in self._long_answers(planned).items()
+        }
+        answered = [*responses.read_keys(self._database, self.scope), *foreseen]
+        requests = self.index.pending(answered, sorted(long_answers, key=lambda request: -long_answers[request]))
+        counts = self.index.count_by_task(requests)
+        self.left = {planned: counts[task] for task, planned in enumerate(self._missing)}
+        return requests
+
+    def _long_answers(self, planned: PlannedResult) -> dict[int, int]:
+        """Returns the places and lengths of the task's latest answers, from any checkpoint, that were unusually long.
 
         The others keep their order, in which they share shards and prefixes.
         """
         if "gen" not in planned.options:
-            return []
+            return {}
         file = results.latest_file(self._database, planned.task.name, planned.variant)
         try:
             lengths = sealed.read_lengths(self._database.folder / file) if file else [0]
         except InputError:
-            return []
+            return {}
         usual = 2 * statistics.median(lengths)
-        return [length if length > usual else 0 for length in lengths]
+        return {place: length for place, length in enumerate(lengths) if length > usual}
 
-    def answer(self, keys: Iterable[str]) -> list[PlannedResult]:
+    def answer(self, requests: Iterable[range]) -> list[PlannedResult]:
         """Notes that these requests are answered, and returns the tasks that this completes."""
         completed = []
-        for key in keys:
-            for planned in self._waiting.pop(key):
-                self.left[planned] -= 1
-                if not self.left[planned]:
-                    completed.append(planned)
+        for task, count in sorted(self.index.count_by_task(requests).items()):
+            self.left[planned := self._missing[task]] -= count
+            if not self.left[planned]:
+                completed.append(planned)
         return completed
 
-    def waiting_for(self, key: str) -> tuple[PlannedResult, ...]:
-        return self._waiting.get(key, ())
-
-
-def _shared(earlier: Sequence[PendingRequest], shard: str, sample: int, tokens: int) -> int:
-    """Estimates what a choice shares with the one before, without reading their text: all but the shorter one's end."""
-    if earlier and (before := earlier[-1]).sample == sample and before.shard == shard:
-        return max(0, min(tokens, before.tokens) - 1)
-    return 0
+    def waiting_for(self, number: int) -> list[PlannedResult]:
+        return [self._missing[task] for task in self.index.count_by_task([range(number, number + 1)])]
 
 
 def has_names_of(stored: results.Stored, job: Job, planned: PlannedResult) -> bool:

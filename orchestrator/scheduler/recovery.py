@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from evalsweep.orchestrator.scheduler.scheduler import PendingRequest, Scheduler
+from evalsweep.orchestrator.scheduler.scheduler import Scheduler
 from evalsweep.workers.errors import Shortage
 
 LOAD_ATTEMPTS = 3
@@ -62,7 +62,6 @@ class Recovery:
         self._scheduler = scheduler
         self._worker_crashes: Counter[int] = Counter()
         self._suspended_by_job: dict[int, list[int]] = defaultdict(list)
-        self.nodes = 1
         self.memory_plans: dict[str, MemoryPlan] = defaultdict(MemoryPlan)
         """Checkpoints that differ only in their weights share a plan, under their `Job.setup_key`."""
 
@@ -77,7 +76,7 @@ class Recovery:
             self.memory_plans[setup_key] = tried.after(shortage)
         return tried.retries < MEMORY_RETRIES
 
-    def crashed(self, faults: JobFaults, worker: int) -> tuple[Verdict, list[PendingRequest]]:
+    def crashed(self, faults: JobFaults, worker: int) -> tuple[Verdict, list[int]]:
         """Judges an engine that died or hung at work. Also returns the request that is given up, if any."""
         blamed = self._scheduler.crashed(worker)
         faults.crashes += 1
@@ -95,10 +94,11 @@ class Recovery:
 
         Workers that fail side by side make one attempt, and no node alone has a job given up.
         """
+        scheduler = self._scheduler
         faults.failed_nodes.add(node)
-        if not self._scheduler.is_loading_or_loaded(faults.job):
+        if not scheduler.is_loading_or_loaded(faults.job):
             faults.load_attempts += 1
-            has_second_opinion = len(faults.failed_nodes) >= min(2, self.nodes) or self._scheduler.available < 2
+            has_second_opinion = len(faults.failed_nodes) >= min(2, scheduler.nodes) or scheduler.available < 2
             if faults.load_attempts >= attempts and has_second_opinion:
                 return Verdict.give_up
         return self._suspend(faults.job, worker)

@@ -2,28 +2,18 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from evalsweep.orchestrator.scheduler.suspects import Suspects
+from evalsweep.orchestrator.scheduler.queue import Amount, Costs, JobQueue, singly
 
 MAX_HASHING = 4
-"""At most this many checkpoints are hashed at once, which bounds the reads across the cluster."""
+"""At most this many checkpoints are hashed at once, or one for each node, which bounds the reads of the cluster."""
 MAX_IN_FLIGHT = 8192
 """A worker holds at most this many requests, however short they are."""
-
-
-class PendingRequest(NamedTuple):
-    """It says where a request lies in the shards. The text is read only when it is sent."""
-
-    key: str
-    shard: str
-    row: int
-    sample: int
-    tokens: int
-    shared: int = 0
-    """About this many of its tokens are those of the request before, as the choices of one question are."""
+_TOP_UP = 0.75
+"""A worker gets more when it is no fuller than this. Large steps give its engine enough to sort into batches."""
 
 
 class Hash(NamedTuple):
@@ -47,7 +37,7 @@ class Load(NamedTuple):
 class Send(NamedTuple):
     worker: int
     job: int
-    requests: list[PendingRequest]
+    requests: list[range]
 
 
 Action = Hash | Open | Load | Send
@@ -58,10 +48,9 @@ class _Worker:
     job: int | None = None
     capacity: int | None = None
     """Its engine takes this many tokens at a time. It is None until the engine is loaded."""
-    in_flight: dict[str, PendingRequest] = field(default_factory=dict)
-    tokens: int = 0
-    shared: int = 0
-    """This many of those tokens cost its engine nothing."""
+    in_flight: set[int] = field(default_factory=set)
+    held: Amount = field(default_factory=Amount)
+    """It measures the requests in flight."""
     next: int | None = None
     """This job is reserved for it, and is hashed while the present one runs."""
     suspended: bool = False
@@ -75,27 +64,15 @@ class _Worker:
     def usable(self) -> bool:
         return not (self.suspended or self.absent)
 
-    def fullness(self, share: int) -> float:
-        """Returns 1 when it has its share of its job's tokens, or as much as its engine takes."""
-        distinct = (self.tokens - self.shared) / (self.capacity or 1)
-        return max(distinct, self.tokens / max(share, 1), len(self.in_flight) / MAX_IN_FLIGHT)
-
-
-@dataclass(slots=True)
-class _JobQueue:
-    queue: deque[PendingRequest]
-    tokens: int
-    """It counts the requests that are queued and those in flight."""
-    workers: set[int] = field(default_factory=set)
-    answered: int = 0
-    seconds: float = 0
-    """The answered tokens took this long, summed over workers."""
-    suspects: Suspects[PendingRequest] = field(default_factory=Suspects)
-    joinable: bool = True
+    @property
+    def is_occupied(self) -> bool:
+        return self.job is not None or self.suspended
 
     @property
-    def has_more(self) -> bool:
-        return bool(self.queue or self.suspects.trials)
+    def may_have_room(self) -> bool:
+        if self.capacity is None or (self.on_trial and self.in_flight):
+            return False
+        return self.held.distinct <= _TOP_UP * self.capacity and self.held.requests <= _TOP_UP * MAX_IN_FLIGHT
 
 
 class Scheduler:
@@ -104,9 +81,10 @@ class Scheduler:
         self._hashed = set(hashed)
         self._hashing: set[int] = set()
         self._postponed: dict[int, list[int]] = {}
-        self._open: dict[int, _JobQueue] = {}
+        self._open: dict[int, JobQueue] = {}
         self._workers = [_Worker()]
         self._longest_load = 0.0
+        self.nodes = 1
 
     @property
     def finished(self) -> bool:
@@ -165,9 +143,8 @@ class Scheduler:
                 return number
         return None
 
-    def opened(self, job: int, requests: Iterable[PendingRequest]) -> None:
-        queue = deque(requests)
-        self._open[job] = _JobQueue(queue, sum(request.tokens for request in queue))
+    def opened(self, job: int, requests: Sequence[range], costs: Costs) -> None:
+        self._open[job] = JobQueue(requests, costs)
 
     def postpone(self, job: int, until: int) -> None:
         """Open the job again when another is closed."""
@@ -190,32 +167,32 @@ class Scheduler:
         self._workers[number].last_load_seconds = seconds
         self._longest_load = max(self._longest_load, seconds)
 
-    def answered(self, number: int, keys: Iterable[str], seconds: float = 0) -> bool:
+    def answered(self, number: int, requests: Sequence[range], seconds: float = 0) -> bool:
         """Returns whether the worker's job has nothing left."""
         worker = self._workers[number]
         assert worker.job is not None
         job = self._open[worker.job]
+        amount = job.costs.of(requests)
+        worker.in_flight.difference_update(*requests)
+        worker.held -= amount
+        assert worker.held.requests == len(worker.in_flight), "a request was answered that the worker did not hold"
         job.seconds += seconds
-        for key in keys:
-            request = worker.in_flight.pop(key)
-            worker.tokens -= request.tokens
-            worker.shared -= request.shared
-            job.tokens -= request.tokens
-            job.answered += request.tokens
+        job.tokens -= amount.tokens
+        job.answered += amount.tokens
         return self.is_exhausted(worker.job)
 
     def is_exhausted(self, job: int) -> bool:
         state = self._open[job]
         return not state.has_more and not any(self._workers[number].in_flight for number in state.workers)
 
-    def crashed(self, number: int) -> list[PendingRequest]:
+    def crashed(self, number: int) -> list[int]:
         """Requeues the worker's requests, of which one may be to blame. Returns the one that is given up, if any."""
         worker = self._workers[number]
         assert worker.job is not None
         job = self._open[worker.job]
-        cleared, blamed = job.suspects.blame(list(worker.in_flight.values()))
-        job.tokens -= sum(request.tokens for request in blamed)
-        worker.in_flight = {request.key: request for request in cleared}
+        cleared, blamed = job.suspects.blame(sorted(worker.in_flight))
+        job.tokens -= job.costs.of(singly(blamed)).tokens
+        worker.in_flight = set(cleared)
         self.requeue(number)
         return blamed
 
@@ -233,7 +210,7 @@ class Scheduler:
         worker = self._workers[number]
         if worker.job is not None:
             job = self._open[worker.job]
-            job.queue.extendleft(reversed(worker.in_flight.values()))
+            job.put_back(worker.in_flight)
             job.workers.remove(number)
         self._release(worker)
 
@@ -247,29 +224,53 @@ class Scheduler:
         worker = self._workers[number]
         return worker.job is None and (worker.next is None or worker.suspended)
 
+    def waits_for(self, number: int) -> Literal["hashing", "idle"] | None:
+        """Says why the worker has no job, or returns None if it has one."""
+        worker = self._workers[number]
+        if worker.job is not None:
+            return None
+        return "hashing" if worker.usable and (worker.next is not None or self._waiting) else "idle"
+
     def schedule(self) -> list[Action]:
         """Returns what is to be done now. Call it again after an `Open`, which always comes last."""
-        actions: list[Action] = []
         for number, worker in enumerate(self._workers):
             drained = worker.capacity and not worker.in_flight
             if worker.job is not None and drained and not self._open[worker.job].has_more:
                 self.requeue(number)  # The others hold all that is left of its job.
         idle = [number for number, worker in enumerate(self._workers) if worker.job is None and worker.usable]
-        for number in idle:
-            actions += self._reserve(number)
-        for number in idle:
-            if (job := next((job for job, state in self._open.items() if not state.workers), None)) is not None:
-                actions.append(self._assign(number, job))
-            elif (job := self._take_hashed(number)) is not None:
-                return [*actions, Open(job)]
-            elif (
-                self._workers[number].next is None and not self._waiting and (job := self._to_join(number)) is not None
-            ):
-                actions.append(self._assign(number, job))
+        actions: list[Action] = [action for number in idle for action in self._reserve(number)]
+        actions += self._employ(idle) if idle else []
+        if actions and isinstance(actions[-1], Open):
+            return actions
         for number, worker in enumerate(self._workers):
-            actions += self._reserve(number)
-            if worker.job is not None and (requests := self._supply(worker, self._open[worker.job])):
+            if worker.next is None and self._waiting:
+                actions += self._reserve(number)
+            if worker.job is not None and worker.may_have_room and (requests := self._supply(worker)):
                 actions.append(Send(number, worker.job, requests))
+        return actions
+
+    def _employ(self, idle: Sequence[int]) -> list[Load | Open]:
+        """Gives each idle worker a job that has no worker, or else a job to open, or else one to join."""
+        actions: list[Load | Open] = []
+        unserved = deque(job for job, queue in self._open.items() if not queue.workers)
+        # This worker cannot begin its next job yet, so another may.
+        holder = next((worker for worker in self._workers if worker.is_occupied and worker.next in self._hashed), None)
+        too_long = math.inf
+        for number in idle:
+            worker = self._workers[number]
+            owner = holder if worker.next is None else worker
+            load_seconds = self._longest_load if worker.last_load_seconds is None else worker.last_load_seconds
+            if unserved:
+                actions.append(self._assign(number, unserved.popleft()))
+                holder = holder or (worker if worker.next in self._hashed else None)
+            elif owner and (job := owner.next) is not None and job in self._hashed:
+                owner.next = None
+                return [*actions, Open(job)]
+            elif worker.next is None and not self._waiting and load_seconds < too_long:
+                if (job := self._to_join(load_seconds)) is None:
+                    too_long = load_seconds
+                else:
+                    actions.append(self._assign(number, job))
         return actions
 
     def _reserve(self, number: int) -> list[Hash]:
@@ -279,36 +280,24 @@ class Scheduler:
             return []
         if self._waiting[0] in self._hashed:
             worker.next = self._waiting.popleft()
-        elif len(self._hashing) < MAX_HASHING:
+        elif len(self._hashing) < max(MAX_HASHING, self.nodes):
             worker.next = self._waiting.popleft()
             self._hashing.add(worker.next)
             return [Hash(worker.next, number)]
         return []
 
-    def _take_hashed(self, number: int) -> int | None:
-        """Takes the job that is reserved for the worker or, if there is none, one that a busy worker has waiting."""
-        busy = [worker for worker in self._workers if worker.job is not None or worker.suspended]
-        for worker in busy if self._workers[number].next is None else [self._workers[number]]:
-            if worker.next is not None and worker.next in self._hashed:
-                job, worker.next = worker.next, None
-                return job
-        return None
-
-    def _to_join(self, number: int) -> int | None:
+    def _to_join(self, load_seconds: float) -> int | None:
         """Picks the job with the most tokens per worker, among those that will still have some to give after a load.
 
         Among equals it is the one opened last, which would finish last.
         """
-        load_seconds = self._workers[number].last_load_seconds
-        if load_seconds is None:
-            load_seconds = self._longest_load
         tokens_each = {}
-        for job, state in reversed(self._open.items()):
-            queued = state.tokens - sum(self._workers[worker].tokens for worker in state.workers)
+        for job, queue in reversed(self._open.items()):
+            workers = len(queue.workers)
             # Before its first answers a job's pace is unknown, and an idle worker has nothing better to do.
-            lasts = queued * state.seconds / state.answered / len(state.workers) if state.answered else math.inf
-            if state.joinable and len(state.queue) > len(state.workers) and lasts >= load_seconds:
-                tokens_each[job] = state.tokens / len(state.workers)
+            lasts = queue.queued.tokens * queue.seconds / queue.answered / workers if queue.answered else math.inf
+            if queue.joinable and queue.queued.requests > workers and lasts >= load_seconds:
+                tokens_each[job] = queue.tokens / workers
         return max(tokens_each, key=lambda job: tokens_each[job], default=None)
 
     def _assign(self, number: int, job: int) -> Load:
@@ -318,34 +307,21 @@ class Scheduler:
 
     def _release(self, worker: _Worker) -> None:
         worker.job = worker.capacity = None
-        worker.in_flight = {}
-        worker.tokens = worker.shared = 0
+        worker.in_flight, worker.held = set(), Amount()
 
-    def _supply(self, worker: _Worker, job: _JobQueue) -> list[PendingRequest]:
-        """Takes from the job's queue the requests that the worker has room for."""
-        if worker.capacity is None or (worker.on_trial and worker.in_flight):
-            return []
-        # Suspects come last, so that they hold up no other task's result.
-        worker.on_trial = bool(job.suspects.trials) and not job.queue and not worker.in_flight
-        if worker.on_trial:
-            trial = job.suspects.trials.popleft()
-            worker.in_flight = {request.key: request for request in trial}
-            worker.tokens = sum(request.tokens for request in trial)
-            worker.shared = sum(request.shared for request in trial)
-            return trial
+    def _supply(self, worker: _Worker) -> list[range]:
+        """Takes from its job's queue the requests that the worker has room for."""
+        assert worker.job is not None and worker.capacity
+        job, held = self._open[worker.job], worker.held
         share = -(-job.tokens // len(job.workers))
-        # Topping up in large steps gives the engine enough at a time to sort into batches.
-        if worker.in_flight and worker.fullness(share) > 0.75:
+        # Suspects come last, so that they hold up no other task's result.
+        worker.on_trial = bool(job.suspects.trials) and not job.queued.requests and not worker.in_flight
+        if worker.on_trial:
+            requests = singly(job.suspects.trials.popleft())
+        elif job.queued.requests and held.tokens <= _TOP_UP * share:
+            requests = job.take(Amount(MAX_IN_FLIGHT, share, worker.capacity) - held)
+        else:
             return []
-        requests: list[PendingRequest] = []
-        while job.queue:
-            request = job.queue[0]
-            full = worker.in_flight and worker.fullness(share) >= 1
-            # A sample's requests share their prompt, so they go to one worker together.
-            if full and not (requests and (requests[-1].shard, requests[-1].sample) == (request.shard, request.sample)):
-                break
-            requests.append(job.queue.popleft())
-            worker.in_flight[request.key] = request
-            worker.tokens += request.tokens
-            worker.shared += request.shared
+        worker.in_flight.update(*requests)
+        worker.held += job.costs.of(requests)
         return requests

@@ -12,7 +12,7 @@ from evalsweep.orchestrator.plan.jobs import Job, PlannedResult
 from evalsweep.orchestrator.plan.pending import has_names_of
 from evalsweep.orchestrator.plan.prepare import group_keys
 from evalsweep.orchestrator.scoring.scorer import Scored, ScoreGroup, ScoreTask, Sealed, WarmScorer
-from evalsweep.orchestrator.store import records, results, sealed
+from evalsweep.orchestrator.store import records, results
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.store.records import Record
@@ -123,7 +123,7 @@ class Recorder:
             # First, so that no kill can leave a result whose files are unknown.
             if scoring_files.may_have(planned.task):
                 scoring_files.remember(Memory(self._database), planned.task, scored.scoring_files)
-            self._add(job_results, planned, scored.record, sealed.read_keys(self._database.folder / scored.record.name))
+            self._add(job_results, planned, scored.record, scored.record.task["shards"])
         else:
             self._add_without_responses(job_results, planned, scored)
         self._average_groups(job_results)
@@ -141,9 +141,9 @@ class Recorder:
         records.write(self._database.folder, record)
         self._add(job_results, planned, record, ())
 
-    def _add(self, job_results: JobResults, planned: PlannedResult, record: Record, keys: Sequence[str]) -> None:
+    def _add(self, job_results: JobResults, planned: PlannedResult, record: Record, shards: Sequence[str]) -> None:
         outdated = job_results.is_outdated(planned.variant)
-        result = results.add(self._database, record, self._run_id, keys, outdated=outdated)
+        result = results.add(self._database, record, self._run_id, shards, outdated=outdated)
         job_results.ids[planned.keys] = result
         job_results.stored_keys[planned.keys] = record.result["task_hash"], record.result["variant"]
         self._fresh.append(result)

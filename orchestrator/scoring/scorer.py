@@ -110,7 +110,7 @@ class ScoreTask:
             raise InputError("its code was changed during the run")
         rows = [row for shard in prepared.shards for row in shards.read_samples(self.store, shard)]
         with contextlib.closing(Database(self.store)) as database:
-            by_key = read_responses(database, self.scope, {key for _, keys in rows for key in keys})
+            by_key = read_responses(database, self.scope, {key for _, keys in rows for key in keys}, prepared.shards)
         samples, responses = [sample for sample, _ in rows], [[by_key[key] for key in keys] for _, keys in rows]
         scores, marks, read = score_watched(
             self.task, prepared.options, (samples, responses), prepared.side_files, prepared.scoring_files

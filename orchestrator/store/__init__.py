@@ -8,7 +8,7 @@ import os
 import time
 from pathlib import Path
 
-REVISION = "0001"
+REVISION = "0002"
 """It is the number of the latest migration."""
 
 

@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import delete, insert, select
-
 from evalsweep.orchestrator.store import runs
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.named import NamedCheckpoint
-from evalsweep.orchestrator.store.schema import copies
 
 
 class Copy(NamedTuple):
@@ -29,18 +26,15 @@ def add(
     database: Database, folder: str, original: NamedCheckpoint, run: int | None, wanted: Sequence[Sequence[str]] = ()
 ) -> None:
     row = Copy(folder, original.model, original.name, original.step, original.path, original.origin, run, wanted)
-    with database.write() as connection:
-        connection.execute(insert(copies).prefix_with("OR REPLACE"), row._asdict())
+    database.insert("copies", [row._asdict()], "REPLACE")
 
 
 def remove(database: Database, folder: str) -> None:
-    with database.write() as connection:
-        connection.execute(delete(copies).where(copies.c.folder == folder))
+    database.change("DELETE FROM copies WHERE folder = :folder", {"folder": folder})
 
 
 def unclaimed(database: Database) -> list[Copy]:
     """Returns the copies that no living run has staged, oldest first."""
-    with database.read() as connection:
-        stored = [Copy(*row) for row in connection.execute(select(copies))]
+    stored = [Copy(**vars(row)) for row in database.objects("SELECT * FROM copies", from_json=["wanted"])]
     living = runs.living(database) if stored else set()
     return [copy for copy in stored if copy.run_id not in living]

@@ -2,20 +2,19 @@
 
 import contextlib
 import functools
+import json
 import os
 import sqlite3
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import SimpleNamespace
+from typing import Any
 
 from evalsweep.orchestrator.store import REVISION, read_only
 from evalsweep.orchestrator.store.mounts import Presence, mount_of
 from evalsweep.tasks.errors import InputError
-
-if TYPE_CHECKING:
-    from sqlalchemy import Connection, Engine
 
 _BUSY_SECONDS = 120
 _OLDEST_SQLITE = (3, 32)
@@ -37,10 +36,32 @@ def check_sqlite() -> str:
     return version
 
 
-class Database:
-    """One thread may use it. `rows` avoids SQLAlchemy, whose import takes longer than a query of a large store."""
+def among(parameter: str) -> str:
+    """Returns the SQL for "is one of this list". A placeholder for each value would meet SQLite's limit on those."""
+    return f"IN (SELECT value FROM json_each(:{parameter}))"
 
-    def __init__(self, folder: Path, *, create: bool = False) -> None:
+
+def equal(*columns: str) -> str:
+    """Returns the SQL for "each of these columns equals the parameter of its name"."""
+    return " AND ".join(f"{column} = :{column}" for column in columns)
+
+
+def _bound(parameters: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Turns lists and dictionaries into JSON."""
+    return {
+        name: json.dumps(value) if isinstance(value, list | tuple | dict) else value
+        for name, value in (parameters or {}).items()
+    }
+
+
+class Database:
+    """One thread may use it. It takes plain SQL, since importing SQLAlchemy takes longer than a query of a large store.
+
+    Outside `read` and `write`, each statement is a transaction of its own.
+    """
+
+    def __init__(self, folder: Path, *, create: bool = False, untouched: bool = False) -> None:
+        """An `untouched` store is only read, and so keeps the format that its owner's release can open."""
         check_sqlite()
         self.folder = folder
         self._path = folder / "results.db"
@@ -52,7 +73,8 @@ class Database:
                 f"the store {folder} cannot be made: {error.strerror}.", "Name another with --store."
             ) from None
         self.mount = mount_of(folder)
-        self.is_read_only = self._path.exists() and not all(os.access(path, os.W_OK) for path in (folder, self._path))
+        may_write = not untouched and all(os.access(path, os.W_OK) for path in (folder, self._path))
+        self.is_read_only = self._path.exists() and not may_write
         self._copy: tempfile.TemporaryDirectory[str] | None = None
         self._presence = Presence(folder, self.mount) if self.mount.local_locks and not self.is_read_only else None
         try:
@@ -68,6 +90,8 @@ class Database:
                     f"the store {folder} is in use in WAL mode.", "End the runs that use it, and try again."
                 )
             if (revision := self._revision()) != REVISION:
+                if revision and revision < REVISION and self._is_left_to_older_run(create=create):
+                    return
                 self._migrate()
             if revision is None and not self.mount.on_network:
                 self._set_journal("wal")
@@ -89,17 +113,47 @@ class Database:
                 f"Name your own with --store. `evalsweep import {self.folder}` brings these results into it.",
             )
 
-    def read(self) -> contextlib.AbstractContextManager["Connection"]:
+    def read(self) -> contextlib.AbstractContextManager[None]:
         return self._transaction("BEGIN")
 
-    def write(self) -> contextlib.AbstractContextManager["Connection"]:
+    def write(self) -> contextlib.AbstractContextManager[None]:
         self.check_writable()
         # A transaction that began by reading cannot wait for the write lock: it fails at once.
         return self._transaction("BEGIN IMMEDIATE")
 
     def rows(self, sql: str, parameters: Mapping[str, Any] | None = None) -> list[Any]:
         with self._explained():
-            return self.sqlite.execute(sql, parameters or {}).fetchall()
+            return self.sqlite.execute(sql, _bound(parameters)).fetchall()
+
+    def column(self, sql: str, parameters: Mapping[str, Any] | None = None) -> list[Any]:
+        return [value for (value,) in self.rows(sql, parameters)]
+
+    def value(self, sql: str, parameters: Mapping[str, Any] | None = None) -> Any:
+        """Returns the first row's value, or None if there is no row."""
+        return next(iter(self.column(f"{sql} LIMIT 1", parameters)), None)
+
+    def objects(
+        self, sql: str, parameters: Mapping[str, Any] | None = None, from_json: Collection[str] = ()
+    ) -> list[Any]:
+        """Returns rows that have their columns as attributes."""
+        with self._explained():
+            cursor = self.sqlite.execute(sql, _bound(parameters))
+            names = [name for name, *_ in cursor.description]
+            rows = [dict(zip(names, row, strict=True)) for row in cursor]
+        return [SimpleNamespace(**row | {name: json.loads(row[name]) for name in from_json}) for row in rows]
+
+    def change(self, sql: str, parameters: Mapping[str, Any] | None = None) -> None:
+        with self.write():
+            self.sqlite.execute(sql, _bound(parameters))
+
+    def insert(self, table: str, rows: Sequence[Mapping[str, Any]], verb: str = "INSERT") -> int:
+        """Inserts rows that have the same columns, and returns the id of the last."""
+        if not rows:
+            return 0
+        columns, values = ", ".join(f'"{name}"' for name in rows[0]), ", ".join(f":{name}" for name in rows[0])
+        with self.write():
+            self.sqlite.executemany(f"{verb} INTO {table} ({columns}) VALUES ({values})", map(_bound, rows))
+            return int(self.value("SELECT last_insert_rowid()"))
 
     def close(self) -> None:
         if "sqlite" in vars(self):
@@ -121,18 +175,14 @@ class Database:
         connection.execute("PRAGMA foreign_keys = ON")
         return connection
 
-    @functools.cached_property
-    def _engine(self) -> "Engine":
-        from sqlalchemy import create_engine
-        from sqlalchemy.pool import StaticPool
-
-        return create_engine("sqlite://", creator=lambda: self.sqlite, poolclass=StaticPool)
-
     @contextlib.contextmanager
-    def _transaction(self, begin: str) -> Iterator["Connection"]:
-        with self._explained(), self._engine.begin() as connection:
-            connection.exec_driver_sql(begin)
-            yield connection
+    def _transaction(self, begin: str) -> Iterator[None]:
+        if self.sqlite.in_transaction:
+            yield
+            return
+        with self._explained(), self.sqlite:
+            self.sqlite.execute(begin)
+            yield
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -161,6 +211,22 @@ class Database:
         if self._revision() != REVISION:
             self._migrate()
 
+    def _is_left_to_older_run(self, *, create: bool) -> bool:
+        """A migration would end the sweep of an older release. While one lives, the store is only read, from a copy."""
+        from evalsweep.orchestrator.store import runs
+
+        if not (living := runs.living(self)):
+            return False
+        if create:
+            raise InputError(
+                f"run {min(living)} of an older evalsweep is using the store {self.folder}.",
+                "End it or wait for it. Then run again, which upgrades the store and resumes its work.",
+            )
+        vars(self).pop("sqlite").close()
+        self.is_read_only = True
+        self._open_read_only()
+        return True
+
     def _revision(self) -> str | None:
         """Reads the schema's revision without alembic, whose import would slow every command."""
         if not self.rows("SELECT 1 FROM sqlite_master WHERE name = 'alembic_version'"):
@@ -170,7 +236,7 @@ class Database:
     def _migrate(self) -> None:
         from evalsweep.orchestrator.store import migrations
 
-        with self._transaction("BEGIN IMMEDIATE") as connection:
+        with self._explained(), migrations.transaction(self.sqlite) as connection:
             revision = self._revision()
             if revision is None and self.rows("SELECT 1 FROM sqlite_master"):
                 raise InputError(f"{self._path} is not an evalsweep store.", "Name another folder with --store.")

@@ -1,18 +1,13 @@
 """Remembers what is slow to work out again: file digests, what tokenizers are like, and prepared tasks."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import bindparam, insert, select
-
-from evalsweep.orchestrator.store.database import Database
-from evalsweep.orchestrator.store.schema import digests, memos
+from evalsweep.orchestrator.store.database import Database, among
 from evalsweep.tasks.keys import digest as key_of
 from evalsweep.workers.checkpoint.files import Digest, File, digest_file, stamp
-
-_AT_ONCE = 500
-_FIND_DIGESTS = select(digests).where(digests.c.file.in_(bindparam("files", expanding=True)))
 
 
 class Memory:
@@ -20,22 +15,17 @@ class Memory:
         self.database = database
 
     def recall(self, key: object) -> Any:
-        with self.database.read() as connection:
-            return connection.scalar(select(memos.c.value).where(memos.c.key == key_of(key)))
+        text = self.database.value("SELECT CAST(value AS TEXT) FROM memos WHERE key = :key", {"key": key_of(key)})
+        return None if text is None else json.loads(text)
 
     def remember(self, key: object, value: object) -> None:
-        with self.database.write() as connection:
-            connection.execute(insert(memos).prefix_with("OR REPLACE"), {"key": key_of(key), "value": value})
+        self.database.insert("memos", [{"key": key_of(key), "value": json.dumps(value)}], "REPLACE")
 
     def known_digests(self, files: Mapping[str, File]) -> dict[str, Digest]:
         """Returns the digests of the files that have not changed since they were hashed."""
-        ids = [file.id for file in files.values()]
-        with self.database.read() as connection:
-            stored = {
-                row.file: Digest(row.sha256, (row.size, row.mtime_ns, row.ctime_ns))
-                for start in range(0, len(ids), _AT_ONCE)
-                for row in connection.execute(_FIND_DIGESTS, {"files": ids[start : start + _AT_ONCE]})
-            }
+        query = f"SELECT file, sha256, size, mtime_ns, ctime_ns FROM digests WHERE file {among('ids')}"
+        rows = self.database.rows(query, {"ids": [file.id for file in files.values()]})
+        stored = {row[0]: Digest(row[1], row[2:]) for row in rows}
         return {name: stored[file.id] for name, file in files.items() if _unchanged(file, stored.get(file.id))}
 
     def digest(self, files: Mapping[str, File]) -> dict[str, Digest]:
@@ -51,9 +41,7 @@ class Memory:
             for file, digest in hashed.items()
             if digest.settled or file.repo
         ]
-        if rows:
-            with self.database.write() as connection:
-                connection.execute(insert(digests).prefix_with("OR REPLACE"), rows)
+        self.database.insert("digests", rows, "REPLACE")
 
 
 def _unchanged(file: File, digest: Digest | None) -> bool:

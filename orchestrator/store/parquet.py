@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator.durable import durably
+from evalsweep.orchestrator.store import packs
 from evalsweep.tasks.errors import InputError
 
 
@@ -38,7 +39,7 @@ def opened(path: Path) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+        with packs.open_file(path) as stream, pq.ParquetFile(stream, page_checksum_verification=True) as file:
             yield file
     except (OSError, pa.ArrowException) as error:
         is_shard = path.parent.parent.name == "shards"

@@ -3,6 +3,7 @@
 A computed result's is the footer of its sealed file. A group's or a copied checkpoint's is a JSON file beside those.
 """
 
+import contextlib
 import json
 import uuid
 from dataclasses import asdict, dataclass, replace
@@ -10,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator.durable import durably
-from evalsweep.orchestrator.store import parquet
+from evalsweep.orchestrator.store import packs, parquet
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.scores import Score
 
 FOOTER = "evalsweep"
+_SUFFIXES = (".parquet", ".json")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +48,11 @@ class Record:
 
 
 def new_name(fingerprint: str, task_hash: str, suffix: str) -> str:
-    return f"results/{fingerprint[:16]}/{task_hash[:16]}-{uuid.uuid4().hex[:12]}{suffix}"
+    return f"{_folder(fingerprint)}/{task_hash[:16]}-{uuid.uuid4().hex[:12]}{suffix}"
+
+
+def _folder(fingerprint: str) -> str:
+    return f"results/{fingerprint[:16]}"
 
 
 def write(store: Path, record: Record) -> None:
@@ -54,10 +60,23 @@ def write(store: Path, record: Record) -> None:
         stream.write(record.as_json().encode())
 
 
+def folders(store: Path) -> list[Path]:
+    return list(store.glob("results/*/"))
+
+
 def names(store: Path) -> list[str]:
     """Lists the records in the store's folder, whether or not the database has them."""
-    files = {path.relative_to(store).as_posix() for path in store.glob("results/*/[!.]*")}
-    return sorted(name for name in files if name.endswith((".parquet", ".json")) and f"{name}.void" not in files)
+    # The loose ones come first, since a file that is being packed reaches its pack before it goes.
+    paths = [*store.glob("results/*/[!.]*"), *packs.packed(folders(store))]
+    files = {path.relative_to(store).as_posix() for path in paths}
+    return sorted(name for name in files if name.endswith(_SUFFIXES) and f"{name}.void" not in files)
+
+
+def pack(store: Path, fingerprint: str | None = None) -> None:
+    """Packs the loose records of one checkpoint, or of all. On a full disk they simply stay loose."""
+    for folder in [store / _folder(fingerprint)] if fingerprint else folders(store):
+        with contextlib.suppress(InputError, OSError):
+            packs.add(folder, [path for path in sorted(folder.glob("[!.]*")) if path.suffix in _SUFFIXES])
 
 
 def void(store: Path, name: str) -> None:
@@ -68,7 +87,8 @@ def void(store: Path, name: str) -> None:
 def read(store: Path, name: str) -> Record:
     try:
         if name.endswith(".json"):
-            fields = json.loads((store / name).read_bytes())
+            with packs.open_file(store / name) as stream:
+                fields = json.load(stream)
         else:
             with parquet.opened(store / name) as file:
                 fields = json.loads(file.schema_arrow.metadata[FOOTER.encode()])

@@ -1,97 +1,110 @@
 """Stores responses in the journal until their task has a result, and reads them from there or its sealed file."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Table, and_, delete, select
-
-from evalsweep.orchestrator.store import schema, sealed
-from evalsweep.orchestrator.store.database import Database
-from evalsweep.orchestrator.store.schema import among
+from evalsweep.orchestrator.store import parquet
+from evalsweep.orchestrator.store.database import Database, among, equal
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Response
+from evalsweep.workers import batches
 
-_AT_ONCE = 1000
-_FIELDS = ("key", "text", "logprob", "is_greedy", "finish_reason", "tokens")
+IN_SCOPE = f"{equal('fingerprint', 'engine_key')} AND run_id >= :since"
 
 
 class Scope(NamedTuple):
-    """Says whose responses and results are meant."""
+    """Says whose responses and results are meant. Its fields are the parameters of `IN_SCOPE`."""
 
     fingerprint: str
     engine_key: str
     since: int = 0
     """This is the first run that counts. A forced run disregards the earlier ones."""
 
-    def covers(self, table: Table) -> ColumnElement[bool]:
-        row = table.c
-        return and_(row.fingerprint == self.fingerprint, row.engine_key == self.engine_key, row.run_id >= self.since)
 
-
-def journal(database: Database, run_id: int, batches: Iterable[tuple[Scope, Sequence[Response]]]) -> None:
+def journal(database: Database, run_id: int, answers: Iterable[tuple[Scope, batches.Answers]]) -> None:
     rows = [
-        (
-            *scope[:2],
-            run_id,
-            response.key,
-            response.text,
-            response.logprob,
-            response.is_greedy,
-            response.finish_reason,
-            response.tokens,
-        )
-        for scope, responses in batches
-        for response in responses
+        {"fingerprint": scope.fingerprint, "engine_key": scope.engine_key, "run_id": run_id}
+        | {"shard": batch.shard, "responses": batch.arrow}
+        for scope, batch in answers
     ]
-    head = f"INSERT INTO journal (fingerprint, engine_key, run_id, {', '.join(_FIELDS)}) VALUES "
-    with database.write() as connection:
-        # Many rows to a statement: after each statement, the driver's busy threads would keep the GIL for a while.
-        for start in range(0, len(rows), _AT_ONCE):
-            chunk = rows[start : start + _AT_ONCE]
-            places = ", ".join([f"({', '.join('?' * len(chunk[0]))})"] * len(chunk))
-            connection.exec_driver_sql(head + places, tuple(value for row in chunk for value in row))
+    database.insert("journal", rows)
 
 
-def drop_from_journal(connection: Connection, fingerprint: str, engine_key: str, keys: Iterable[str]) -> None:
-    scope = Scope(fingerprint, engine_key).covers(schema.journal)
-    connection.execute(delete(schema.journal).where(scope, among(schema.journal.c.key, keys)))
+def drop_from_journal(database: Database, scope: Scope, shards: Sequence[str]) -> None:
+    statement = f"DELETE FROM journal WHERE {IN_SCOPE} AND shard {among('shards')}"
+    database.change(statement, scope._asdict() | {"shards": shards})
 
 
-def read_keys(database: Database, scope: Scope) -> set[str]:
-    """Returns the keys of the requests that have a response."""
-    with database.read() as connection:
-        keys: set[str] = set(connection.scalars(select(schema.journal.c.key).where(scope.covers(schema.journal))))
-        files = _files(database, connection, scope)
-    for file in files:
-        # The responses of a damaged file are simply computed again.
-        with contextlib.suppress(InputError):
-            keys.update(sealed.read_keys(file))
-    return keys
+def trim_journal(database: Database, scope: Scope) -> None:
+    """Drops the batches that are sealed as part of other shards, as when a run with another --limit has used them."""
+    with database.read():
+        rows = database.rows(f"SELECT id, responses FROM journal WHERE {IN_SCOPE}", scope._asdict())
+        files = _files(database, scope) if rows else []
+    if sealed := [chunk for table in _tables(files, ["key"]) for chunk in table["key"].chunks]:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        keys = [batches.unpack(arrow)["key"].combine_chunks() for _, arrow in rows]
+        is_sealed, start, ids = pc.is_in(pa.concat_arrays(keys), pa.concat_arrays(sealed)), 0, []
+        for (row, _), of_batch in zip(rows, keys, strict=True):
+            if not is_sealed.slice(start, len(of_batch)).false_count:
+                ids.append(row)
+            start += len(of_batch)
+        database.change(f"DELETE FROM journal WHERE id {among('ids')}", {"ids": ids})
 
 
-def read_responses(database: Database, scope: Scope, keys: set[str]) -> dict[str, Response]:
-    """Returns the newest response to each request."""
-    table = schema.journal
-    query = select(*(table.c[name] for name in _FIELDS)).where(scope.covers(table), among(table.c.key, keys))
+def has_any(database: Database, scope: Scope) -> bool:
+    queries = (f"SELECT 1 FROM {table} WHERE {IN_SCOPE}" for table in ("journal", "sealed"))
+    return any(database.value(query, scope._asdict()) for query in queries)
+
+
+def read_keys(database: Database, scope: Scope) -> list[Any]:
+    """Returns the keys of the requests that have a response, in Arrow arrays."""
+    return [chunk for table in _all_tables(database, scope, ["key"]) for chunk in table["key"].chunks]
+
+
+def read_responses(database: Database, scope: Scope, keys: set[str], shards: Sequence[str]) -> dict[str, Response]:
+    """Returns a response to each of the requests with these keys, which are those of the shards."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    query = f"SELECT responses FROM journal WHERE {IN_SCOPE} AND shard {among('shards')} ORDER BY id"
+    own = map(batches.unpack, database.column(query, scope._asdict() | {"shards": shards}))
+    found = {response.key: response for table in own for response in batches.responses(table)}
+    # The rest were answered for another task, or for this one with other options.
+    if missing := keys - found.keys():
+        wanted = pa.array(missing, pa.string())
+        for table in _all_tables(database, scope, batches.RESPONSE):
+            for response in batches.responses(table.filter(pc.is_in(table["key"], wanted))):
+                found.setdefault(response.key, response)
+            if len(found) == len(keys):
+                break
+    if len(found) < len(keys):
+        raise InputError(f"{len(keys) - len(found):,} of its responses are no longer in the store.", "Run again.")
+    return found
+
+
+def _all_tables(database: Database, scope: Scope, columns: Sequence[str]) -> Iterator[Any]:
+    """Yields all the responses in the scope: the journal's in one table, and then each file's. The newest are first."""
     # One transaction, since the driver moves responses from the journal to files meanwhile.
-    with database.read() as connection:
-        newest = {row[0]: Response(*row) for row in connection.execute(query.order_by(table.c.id))}
-        files = _files(database, connection, scope)
+    with database.read():
+        saved = database.column(f"SELECT responses FROM journal WHERE {IN_SCOPE} ORDER BY id DESC", scope._asdict())
+        files = _files(database, scope)
+    if saved:
+        import pyarrow as pa
+
+        yield pa.concat_tables(map(batches.unpack, saved))
+    yield from _tables(files, columns)
+
+
+def _files(database: Database, scope: Scope) -> list[Path]:
+    names = database.column(f"SELECT file FROM sealed WHERE {IN_SCOPE} ORDER BY id DESC", scope._asdict())
+    return [database.folder / name for name in names]
+
+
+def _tables(files: Iterable[Path], columns: Sequence[str]) -> Iterator[Any]:
     for file in files:
-        if len(newest) == len(keys):
-            break
-        with contextlib.suppress(InputError):
-            newest = {
-                response.key: response for response in sealed.read_responses(file) if response.key in keys
-            } | newest
-    if len(newest) < len(keys):
-        raise InputError(f"{len(keys) - len(newest):,} of its responses are no longer in the store.", "Run again.")
-    return newest
-
-
-def _files(database: Database, connection: Connection, scope: Scope) -> list[Path]:
-    table = schema.sealed
-    query = select(table.c.file).where(scope.covers(table)).order_by(table.c.id.desc())
-    return [database.folder / file for file in connection.scalars(query)]
+        with contextlib.suppress(InputError):  # The responses of a damaged file are simply computed again.
+            yield parquet.read(file, columns)

@@ -7,19 +7,14 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import func, insert, select
-from sqlalchemy import update as change
-
-from evalsweep.orchestrator.store.database import Database
-from evalsweep.orchestrator.store.schema import results, runs
+from evalsweep.orchestrator.store.database import Database, equal
 from evalsweep.tasks.errors import InputError
 
 SILENCE_SECONDS = 120
 
 RUN_COLUMNS: dict[str, type] = {"id": int, "state": str, "started_at": str, "updated_at": str, "host": str, "pid": int}
-RUN_COLUMNS |= dict.fromkeys(
-    ("requests", "tokens", "engines", "workers", "problems", "seconds", "spec", "versions", "hardware", "nodes"), object
-)
+_JSON = ("requests", "tokens", "engines", "workers", "problems", "seconds", "spec", "versions", "hardware", "nodes")
+RUN_COLUMNS |= dict.fromkeys(_JSON, object)
 
 
 def timestamp(seconds: float) -> str:
@@ -39,57 +34,55 @@ def start(
     row |= {"host": platform.node(), "pid": os.getpid(), "started_at": now, "updated_at": now}
     row |= {"requests": {"done": 0, "total": 0}, "workers": [], "nodes": {}, "seconds": {}, "problems": []}
     row |= {"tokens": {}, "engines": {}}
-    with database.write() as connection:
-        return connection.execute(insert(runs), row).lastrowid
+    return database.insert("runs", [row])
 
 
 def copy(database: Database, source: Database, run: int) -> int:
     """Takes over another store's run, unless that has been done. Returns its number here."""
-    with source.read() as connection:
-        row = dict(connection.execute(select(runs).where(runs.c.id == run)).mappings().one())
+    row = vars(source.objects("SELECT * FROM runs WHERE id = :id", {"id": run})[0])
     del row["id"]
     # It must neither pass for one that uses this store, nor be resumed here.
     row |= {"forced": False, "workers": [], "state": row["state"].replace("running", "interrupted")}
-    same = [runs.c[name] == row[name] for name in ("host", "pid", "started_at")]
-    with database.write() as connection:
-        return connection.scalar(select(runs.c.id).where(*same)) or connection.execute(insert(runs), row).lastrowid
+    with database.write():
+        same = database.value(f"SELECT id FROM runs WHERE {equal('host', 'pid', 'started_at')}", row)
+        return int(same or database.insert("runs", [row]))
 
 
 def update(database: Database, run: int, **values: Any) -> None:
-    with database.write() as connection:
-        connection.execute(change(runs).where(runs.c.id == run), {**values, "updated_at": time.time()})
+    values["updated_at"] = time.time()
+    database.change(f"UPDATE runs SET {', '.join(map(equal, values))} WHERE id = :id", values | {"id": run})
 
 
 def unfinished_forced(database: Database, spec: Mapping[str, Any]) -> tuple[int, bool]:
     """Returns the first run whose work a forced run keeps, and whether that is an earlier run which it resumes."""
-    with database.read() as connection:
-        first = new = int(connection.scalar(select(func.max(runs.c.id))) or 0) + 1
-        for run in connection.execute(select(runs).order_by(runs.c.id.desc())):
-            same = all(run.spec.get(name) == spec[name] for name in ("checkpoints", "tasks"))
-            finished = run.state in ("complete", "incomplete") and run.requests["done"] == run.requests["total"]
-            if not run.forced or not same or finished:
-                break
-            first = run.id
+    query = "SELECT id, state, forced, spec, requests FROM runs ORDER BY id DESC"
+    earlier = database.objects(query, from_json=("spec", "requests"))
+    first = new = earlier[0].id + 1 if earlier else 1
+    for run in earlier:
+        same = all(run.spec.get(name) == spec[name] for name in ("checkpoints", "tasks"))
+        finished = run.state in ("complete", "incomplete") and run.requests["done"] == run.requests["total"]
+        if not run.forced or not same or finished:
+            break
+        first = run.id
     return first, first != new
 
 
 def pace(database: Database, model: str, engine_key: str) -> tuple[float, float] | None:
     """Returns a worker's seconds per load and per token, in the latest run that computed results for this model."""
-    computed = results.c.copy_of.is_(None), results.c.sealed_id.is_not(None)
-    run_ids = select(results.c.run_id).where(results.c.model == model, results.c.engine_key == engine_key, *computed)
-    query = select(runs).where(runs.c.id.in_(run_ids), runs.c.tokens["answered"].as_integer() > 0)
-    with database.read() as connection:
-        run = connection.execute(query.order_by(runs.c.id.desc()).limit(1)).first()
-    if run is None:
-        return None
-    return run.seconds["loading"] / sum(run.engines.values()), run.seconds["computing"] / run.tokens["answered"]
+    query = f"""
+        SELECT * FROM runs WHERE json_extract(tokens, '$.answered') > 0 AND id IN (
+            SELECT run_id FROM results
+            WHERE {equal("model", "engine_key")} AND copy_of IS NULL AND sealed_id IS NOT NULL
+        ) ORDER BY id DESC LIMIT 1"""
+    for run in database.objects(query, {"model": model, "engine_key": engine_key}, _JSON):
+        return run.seconds["loading"] / sum(run.engines.values()), run.seconds["computing"] / run.tokens["answered"]
+    return None
 
 
 def read(database: Database, last: int | None = None) -> list[dict[str, Any]]:
-    with database.read() as connection:
-        stored = connection.execute(select(runs).order_by(runs.c.id.desc()).limit(last)).all()
     rows = []
-    for run in stored:
+    most = {"last": -1 if last is None else last}
+    for run in database.objects("SELECT * FROM runs ORDER BY id DESC LIMIT :last", most, _JSON):
         row = {name: getattr(run, name) for name in RUN_COLUMNS}
         if run.state == "running" and not is_alive(run):
             row |= {"state": "killed", "workers": []}
@@ -98,8 +91,7 @@ def read(database: Database, last: int | None = None) -> list[dict[str, Any]]:
 
 
 def living(database: Database) -> set[int]:
-    with database.read() as connection:
-        return {run.id for run in connection.execute(select(runs).where(runs.c.state == "running")) if is_alive(run)}
+    return {run.id for run in database.objects("SELECT * FROM runs WHERE state = 'running'") if is_alive(run)}
 
 
 def refuse_if_any_lives(database: Database) -> None:

@@ -1,32 +1,20 @@
 """Defines the tables. A change here needs a migration, and a new `REVISION`."""
 
-import json
-from collections.abc import Iterable
-from typing import Any
-
 from sqlalchemy import (
     JSON,
     Boolean,
     Column,
-    ColumnElement,
     Float,
     ForeignKey,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
-    func,
-    select,
 )
 
 metadata = MetaData()
-
-
-def among(column: ColumnElement[Any], values: Iterable[Any]) -> ColumnElement[bool]:
-    """Does as `in_`, for any number of values. SQLite limits the number of a statement's parameters."""
-    return column.in_(select(func.json_each(json.dumps(sorted(values))).table_valued("value").c.value))
-
 
 runs = Table(
     "runs",
@@ -50,22 +38,19 @@ runs = Table(
     Column("problems", JSON, nullable=False),
 )
 
-# Responses whose task has no result yet. Request keys are random, so with an index on them every save would write a
-# page per response.
+# Responses whose task has no result yet, in the batches that workers sent.
 journal = Table(
     "journal",
     metadata,
     Column("id", Integer, primary_key=True),
     Column("fingerprint", Text, nullable=False),
     Column("engine_key", Text, nullable=False),
-    Column("key", Text, nullable=False),
     Column("run_id", Integer, nullable=False),
-    Column("text", Text),
-    Column("logprob", Float),
-    Column("is_greedy", Boolean),
-    Column("finish_reason", Text),
-    Column("tokens", Integer, nullable=False),
-    Index("journal_by_keys", "fingerprint", "engine_key"),
+    # The shard that has the batch's requests. It is empty for a batch that was migrated from format 1.
+    Column("shard", Text, nullable=False),
+    # An Arrow stream with a row for each response.
+    Column("responses", LargeBinary, nullable=False),
+    Index("journal_by_keys", "fingerprint", "engine_key", "shard"),
 )
 
 # The parquet files that hold all other responses.

@@ -9,14 +9,13 @@ from typing import Any
 
 from evalsweep.orchestrator.store import parquet
 from evalsweep.tasks.keys import canonical
-from evalsweep.tasks.requests import Request, Sampling
 from evalsweep.tasks.samples import Sample
+from evalsweep.workers import batches
 
 SHARD_BYTES = 8 << 20
 
-_REQUEST = ("kind", "prompt", "continuation", "sampling", "seed", "repeat", "window")
 _TEXT = ("key", "doc", "target", "kind", "prompt", "continuation", "sampling")
-_COLUMNS = ("key", "doc_id", "doc", "target", "tokens", *_REQUEST)
+_COLUMNS = ("key", "doc_id", "doc", "target", "tokens", *batches.REQUEST)
 
 
 def path(store: Path, shard: str) -> Path:
@@ -52,14 +51,9 @@ def _write(store: Path, rows: list[tuple[Any, ...]]) -> str:
     return name
 
 
-def read_index(store: Path, shard: str) -> Iterator[tuple[str, int, int]]:
-    """Returns each request's key, sample and tokens, without its text."""
-    table = parquet.read(path(store, shard), ("key", "doc_id", "tokens"))
-    return zip(*(column.to_pylist() for column in table.columns), strict=True)
-
-
-def read_requests(store: Path, shard: str) -> list[Request]:
-    return _requests(parquet.read(path(store, shard), _REQUEST))
+def read_index(store: Path, shard: str) -> Any:
+    """Returns an Arrow table of each request's key, sample and tokens, without its text."""
+    return parquet.read(path(store, shard), ("key", "doc_id", "tokens"))
 
 
 def read_docs(store: Path, shard: str) -> list[str]:
@@ -71,21 +65,8 @@ def read_docs(store: Path, shard: str) -> list[str]:
 def read_samples(store: Path, shard: str) -> Iterator[tuple[Sample, list[str]]]:
     """Yields each sample, with the keys of its requests."""
     table = parquet.read(path(store, shard))
-    rows = zip(*(table[name].to_pylist() for name in ("doc_id", "doc", "target", "key")), _requests(table), strict=True)
+    columns = (table[name].to_pylist() for name in ("doc_id", "doc", "target", "key"))
+    rows = zip(*columns, batches.requests(table), strict=True)
     for doc_id, group in itertools.groupby(rows, key=lambda row: row[0]):
         _, docs, targets, keys, requests = zip(*group, strict=True)
         yield Sample(doc_id, docs[0], targets[0], requests), list(keys)
-
-
-def _requests(table: Any) -> list[Request]:
-    # Choices share their prompt. As one object it is held, and pickled, once.
-    prompts: dict[str, str] = {}
-    samplings: dict[str | None, Sampling | None] = {None: None}
-    requests = []
-    columns = (table[name].to_pylist() for name in _REQUEST)
-    for kind, prompt, continuation, sampling, *rest in zip(*columns, strict=True):
-        if sampling not in samplings:
-            settings = json.loads(sampling)
-            samplings[sampling] = Sampling(**settings | {"stop": tuple(settings.get("stop", ()))})
-        requests.append(Request(kind, prompts.setdefault(prompt, prompt), continuation, samplings[sampling], *rest))
-    return requests

@@ -5,11 +5,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import bindparam, delete, insert, select, update
-
-from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.store.database import Database, equal
 from evalsweep.orchestrator.store.named import NamedCheckpoint
-from evalsweep.orchestrator.store.schema import copies, sightings
 
 
 def see(database: Database, run: int, checkpoints: Iterable[NamedCheckpoint]) -> None:
@@ -18,30 +15,26 @@ def see(database: Database, run: int, checkpoints: Iterable[NamedCheckpoint]) ->
         {"model": seen.model, "checkpoint": seen.name, "step": seen.step, "path": seen.path} | status
         for seen in checkpoints
     ]
-    if rows:
-        with database.write() as connection:
-            connection.execute(insert(sightings).prefix_with("OR REPLACE"), rows)
+    database.insert("sightings", rows, "REPLACE")
 
 
 def finish(database: Database, checkpoints: Collection[NamedCheckpoint]) -> None:
     if checkpoints:
-        named = sightings.c.model == bindparam("of"), sightings.c.checkpoint == bindparam("name")
-        rows = [{"of": checkpoint.model, "name": checkpoint.name} for checkpoint in checkpoints]
-        with database.write() as connection:
-            connection.execute(update(sightings).where(*named).values(done=True), rows)
+        with database.write():
+            for checkpoint in checkpoints:
+                named = {"model": checkpoint.model, "checkpoint": checkpoint.name}
+                database.change(f"UPDATE sightings SET done = 1 WHERE {equal(*named)}", named)
 
 
 def forget(database: Database, checkpoint: NamedCheckpoint) -> None:
-    with database.write() as connection:
-        connection.execute(delete(sightings).where(sightings.c.path == checkpoint.path))
+    database.change("DELETE FROM sightings WHERE path = :path", {"path": checkpoint.path})
 
 
 def gaps(database: Database) -> dict[int, list[dict[str, Any]]]:
     """Returns, for each run, the checkpoints that it was the last to see and that lack a result."""
-    query = select(sightings).where(~sightings.c.done).order_by(sightings.c.model, sightings.c.step.nulls_last())
-    with database.read() as connection:
-        rows = connection.execute(query).all()
-        kept = connection.execute(select(copies.c.path, copies.c.folder)).all()
+    with database.read():
+        rows = database.objects("SELECT * FROM sightings WHERE NOT done ORDER BY model, step NULLS LAST")
+        kept = database.rows("SELECT path, folder FROM copies")
     copied = {path for path, folder in kept if Path(folder).is_dir()}
     by_run: dict[int, list[dict[str, Any]]] = {}
     for row in rows:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator import durable
-from evalsweep.orchestrator.store import copies, records, results, runs, upkeep
+from evalsweep.orchestrator.store import copies, packs, records, results, runs, upkeep
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.text import label
 from evalsweep.orchestrator.watch import staging
@@ -31,11 +31,13 @@ class GarbageItem:
     kind: str
     name: str
     paths: Sequence[Path]
+    packed_bytes: int = 0
 
     def bytes(self) -> int:
         """Returns how much removing it frees, which is nothing for a file that has another hard link."""
         files = [file for path in self.paths for file in (path.rglob("*") if path.is_dir() else [path])]
-        return sum(status.st_size for file in files if file.is_file() and (status := file.stat()).st_nlink == 1)
+        loose = sum(status.st_size for file in files if file.is_file() and (status := file.stat()).st_nlink == 1)
+        return loose + self.packed_bytes
 
 
 class Garbage:
@@ -48,6 +50,7 @@ class Garbage:
         self._ids = [result.id for result in to_delete]
         runs.refuse_if_any_lives(self._database)
         self._files_in_use = upkeep.files_in_use(database, self._ids) if to_delete else set()
+        self._packed = packs.packed(records.folders(self._store))
         # A copy whose original is gone cannot be made again.
         self._copies = [
             copy for copy in copies.unclaimed(database) if staging.has_original(copy) or not Path(copy.folder).is_dir()
@@ -64,28 +67,35 @@ class Garbage:
             # next run remove them.
             with contextlib.suppress(OSError):
                 (self._store / _DELETING).touch()
-            self._remove_files(but=".void")
+            self._remove_files(but_marks=True)
             self._remove_rows()
         self._remove_files()
         finish_deleting(self._database)
         for copy in self._copies:
             staging.discard(self._database, copy.folder)
         upkeep.forget_absent_files(self._database)
+        records.pack(self._store)
         self._database.compact()
 
     def _remove_rows(self) -> None:
         # Without its mark, a file that has no row would be restored.
         for result in self._to_delete:
-            if (self._store / result.record).exists():
+            if (path := self._store / result.record) in self._packed or path.exists():
                 records.void(self._store, result.record)
         upkeep.remove(self._database, self._ids)
 
-    def _remove_files(self, but: str | None = None) -> None:
-        for path in (path for item in self.items for path in item.paths if path.suffix != but):
-            if path.is_dir():
-                shutil.rmtree(path, ignore_errors=True)
-            else:
-                path.unlink(missing_ok=True)
+    def _remove_files(self, *, but_marks: bool = False) -> None:
+        paths = [path for item in self.items for path in item.paths]
+        for folder in (folders := [path for path in paths if path.is_dir()]):
+            shutil.rmtree(folder, ignore_errors=True)
+        # A mark goes only after its file, which a rebuild would otherwise restore.
+        marks = [path for path in paths if path.suffix == ".void"]
+        packs.remove(set(paths) - {*folders, *marks})
+        for mark in () if but_marks else marks:
+            mark.unlink(missing_ok=True)
+
+    def _item(self, kind: str, name: str, paths: Sequence[Path]) -> GarbageItem:
+        return GarbageItem(kind, name, paths, sum(self._packed.get(path, 0) for path in paths))
 
     def _results(self) -> Iterator[GarbageItem]:
         taken = set(self._files_in_use)
@@ -93,9 +103,7 @@ class Garbage:
             names = {result.record, result.file} - {None} - taken
             taken |= names
             paths = [self._store / f"{name}{end}" for name in names for end in ("", ".void")]
-            yield GarbageItem(
-                "result", f"{label(result.model, result.checkpoint, result.step)} on {result.task}", paths
-            )
+            yield self._item("result", f"{label(result.model, result.checkpoint, result.step)} on {result.task}", paths)
 
     def _unused(self) -> Iterator[GarbageItem]:
         store = self._store
@@ -109,7 +117,7 @@ class Garbage:
         marks = store.glob("results/*/*.void")
         if left := [mark for mark in marks if mark.relative_to(store).as_posix().removesuffix(".void") not in in_use]:
             paths = [path for mark in left for path in (mark.with_suffix(""), mark)]
-            yield GarbageItem("result", f"{len(left):,} that an interrupted gc left", paths)
+            yield self._item("result", f"{len(left):,} that an interrupted gc left", paths)
         if drafts := list(store.glob(f"*/*/{durable.DRAFTS}")):
             yield GarbageItem("drafts", f"{len(drafts):,} that a killed run left", drafts)
         for copy in self._copies:

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from evalsweep.orchestrator.store import records, results, runs, upkeep
+from evalsweep.orchestrator.store import packs, records, results, runs, upkeep
 from evalsweep.orchestrator.store.database import Damaged, Database
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers import devices
@@ -26,6 +26,7 @@ def rebuild(store: Path) -> Rebuilt:
     rebuilt = Rebuilt(set_aside=None if _is_sound(store) else _set_aside(store))
     with contextlib.closing(Database(store, create=True)) as database:
         recorded = results.recorded(database)
+        rebuilt.unreadable += [pack.relative_to(store).as_posix() for pack in packs.damaged(records.folders(store))]
         missing = []
         for name in (name for name in records.names(store) if name not in recorded):
             try:

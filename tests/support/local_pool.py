@@ -18,6 +18,7 @@ from evalsweep.workers import devices
 from evalsweep.workers.actor import Worker
 from evalsweep.workers.messages import Arrange, Arranged, Connect, PoolFailed
 from evalsweep.workers.placement import Node, place
+from evalsweep.workers.pool.shards import SharedShards
 from evalsweep.workers.pool.slot import Slot
 from evalsweep.workers.pool.watchdog import Watchdog
 from evalsweep.workers.process import child
@@ -34,14 +35,12 @@ class LocalSlot(Slot):
             process.kill()
             process.join()
 
-    def _exchange(self, commands):
+    def _exchange(self, commands, shards):
         if not (self._actor or commands):
             return []
         self._actor, self._node = self._actor or self._start(self._number), "local"
         _, connection = self._actor
-        for command in commands:
-            self._watchdog.sent(command)
-        connection.send(commands)
+        connection.send((commands, self._patience(commands), shards))
         for event in (events := connection.recv()):
             self._watchdog.received(event)
         return events
@@ -54,7 +53,8 @@ def work(number, connection, scratch):
     child.die_with_parent()
     worker = Worker(number, {}, scratch, None)
     while True:
-        connection.send(worker.exchange(connection.recv()))
+        commands, patience, shards = connection.recv()
+        connection.send(worker.exchange(commands, patience, **shards))
 
 
 def start_worker(scratch, number):
@@ -73,6 +73,7 @@ def relay(events, driver):
 
 def main():
     driver, events, slots, scratch = child.connect(), SimpleQueue(), {}, tempfile.mkdtemp(prefix="local-pool-")
+    shards = SharedShards(lambda buffer: buffer)
     threading.Thread(target=relay, args=(events, driver), daemon=True).start()
     with contextlib.suppress(EOFError, OSError):
         while (message := driver.recv()) is not None:
@@ -88,7 +89,7 @@ def main():
                 case _:
                     if message.worker not in slots:
                         start = functools.partial(start_worker, scratch)
-                        slots[message.worker] = LocalSlot(message.worker, deadlines, start, events.put)
+                        slots[message.worker] = LocalSlot(message.worker, deadlines, start, shards, events.put)
                     slots[message.worker].commands.put(message)
     shutil.rmtree(scratch, ignore_errors=True)
     os.kill(os.getpid(), signal.SIGKILL)

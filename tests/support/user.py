@@ -189,3 +189,10 @@ def user_with(store, folder, mirror):
         for process in user.processes():
             with contextlib.suppress(psutil.Error):
                 process.kill()
+
+
+def unpack_results(store):
+    """Leaves each result's file loose, as it is until its checkpoint is finished."""
+    for pack in list(store.glob("results/*/*.zip")):
+        shutil.unpack_archive(pack, pack.parent)
+        pack.unlink()

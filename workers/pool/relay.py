@@ -17,6 +17,7 @@ from evalsweep.workers.messages import Arrange, Arranged, Command, Connect, Dema
 from evalsweep.workers.placement import Node, Placement, place
 from evalsweep.workers.pool import embedded, teardown
 from evalsweep.workers.pool.demand import Placeholders
+from evalsweep.workers.pool.shards import SharedShards
 from evalsweep.workers.pool.slot import STOP_SECONDS, RayWorker, Slot, run_on
 from evalsweep.workers.pool.threads import JOB_CONFIG, users_threads
 from evalsweep.workers.process.environment import NO_TELEMETRY
@@ -34,6 +35,7 @@ class Pool:
         self._scratch = scratch
         self._sending = threading.Lock()
         self._slots: dict[int, Slot] = {}
+        self._shards = SharedShards(_put)
         self._embedded = False
         self._worker_env = NO_TELEMETRY | {"TQDM_DISABLE": "1"}
         self._placement: Placement | None = None
@@ -69,7 +71,9 @@ class Pool:
                 assert self._arrangement
                 if message.worker not in self._slots:
                     deadlines = self._arrangement.deadlines
-                    self._slots[message.worker] = Slot(message.worker, deadlines, self._start_actor, self.report)
+                    self._slots[message.worker] = Slot(
+                        message.worker, deadlines, self._start_actor, self._shards, self.report
+                    )
                 self._slots[message.worker].commands.put(message)
 
     def stop(self) -> None:
@@ -171,6 +175,12 @@ class Pool:
         actor: Any = ray.remote(RayWorker).options(scheduling_strategy="SPREAD", **resources)
         folders = (str(self._scratch), str(Path.cwd())) if self._embedded else (None, None)
         return actor.remote(number, env, *folders)
+
+
+def _put(value: object) -> Any:
+    import ray
+
+    return ray.put(value)
 
 
 def _living() -> list[dict[str, Any]]:

@@ -22,10 +22,14 @@ from evalsweep.workers.messages import (
     Hash,
     Hashed,
     Load,
+    Loaded,
     Lost,
+    Output,
+    PoolFailed,
     Release,
     Unplaced,
 )
+from evalsweep.workers.pool.shards import SharedShards
 from evalsweep.workers.pool.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -35,6 +39,8 @@ _PLACE_SECONDS = 20
 _PROBE_SECONDS = 20
 _TICK_SECONDS = 0.5
 _REPLY_SECONDS = 0.2
+_REPORT_SECONDS = 0.25
+_IDLE_SECONDS = 1
 _MOST_DEATHS = 3
 
 
@@ -78,8 +84,14 @@ class Slot:
     """Its actor is started when first needed, and again after it is lost or released."""
 
     def __init__(
-        self, number: int, deadlines: Deadlines, start: Callable[[int], Any], report: Callable[[Event], None]
+        self,
+        number: int,
+        deadlines: Deadlines,
+        start: Callable[[int], Any],
+        shards: SharedShards,
+        report: Callable[[Event], None],
     ) -> None:
+        self._shards = shards
         self._number = number
         self._deadlines = deadlines
         self._start = start
@@ -121,9 +133,10 @@ class Slot:
     def _serve(self) -> None:
         events: list[Event] = []
         while True:
-            commands = self._await_command(has_reported=bool(events))
+            commands = self._await_command(has_output=any(isinstance(event, Loaded | Output) for event in events))
             try:
-                events = self._exchange(self._accept([*commands, *self._waiting()]))
+                commands = self._accept([*commands, *self._waiting()])
+                events = self._exchange(commands, shards) if (shards := self._read(commands)) is not None else []
             except Exception as error:
                 traceback.print_exc()
                 events = [self._diagnose(error)]
@@ -138,14 +151,32 @@ class Slot:
                 else:
                     self._report(event)
 
-    def _await_command(self, *, has_reported: bool) -> list[Command]:
+    @property
+    def _is_idle(self) -> bool:
+        return self._watchdog.is_idle and not self._hashing
+
+    def _await_command(self, *, has_output: bool) -> list[Command]:
         if self._actor is None and not self._unplaced:
             return [self.commands.get()]
-        # The driver is about to give an idle engine its next work, which would otherwise wait out a poll of the actor.
-        if has_reported and self._watchdog.is_idle:
+        # The driver replies to each output, with more work if there is room. That would otherwise wait out an exchange.
+        if has_output or self._is_idle:
             with contextlib.suppress(Empty):
-                return [self.commands.get(timeout=_REPLY_SECONDS)]
+                return [self.commands.get(timeout=_IDLE_SECONDS if self._is_idle else _REPLY_SECONDS)]
         return []
+
+    def _read(self, commands: list[Command]) -> dict[str, Any] | None:
+        """Returns the shards that the commands name. A damaged one ends the run, since no worker is to blame."""
+        try:
+            return self._shards.named_by(commands)
+        except InputError as error:
+            self._report(PoolFailed(error, refused=True))
+            return None
+
+    def _patience(self, commands: list[Command]) -> float:
+        """Notes that the commands are sent, and returns how long the worker may take to tell what has happened."""
+        for command in commands:
+            self._watchdog.sent(command)
+        return 0 if self._is_idle else _REPORT_SECONDS
 
     def _waiting(self) -> list[Command]:
         return [self.commands.get() for _ in range(self.commands.qsize())]
@@ -166,7 +197,7 @@ class Slot:
                 accepted.append(command)
         return accepted
 
-    def _exchange(self, commands: list[Command]) -> list[Event]:
+    def _exchange(self, commands: list[Command], shards: dict[str, Any]) -> list[Event]:
         import ray
 
         if self._actor is None:
@@ -176,9 +207,8 @@ class Slot:
                 commands = []
         if token := _hub_token(commands):
             self._actor.use_hub_token.remote(token)
-        for command in commands:
-            self._watchdog.sent(command)
-        reply, replied = self._actor.exchange.remote(commands), False
+        # Ray fetches the objects that are a call's own arguments before it makes the call.
+        reply, replied = self._actor.exchange.remote(commands, self._patience(commands), **shards), False
         while not replied:
             started = time.monotonic()
             replied = bool(ray.wait([reply], timeout=_TICK_SECONDS)[0])

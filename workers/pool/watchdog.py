@@ -1,5 +1,6 @@
 """Tells, from the messages that pass, whether a worker's engine has stopped making progress."""
 
+from evalsweep.workers.batches import size
 from evalsweep.workers.messages import Add, Command, Deadlines, Event, Load, Loaded, Output
 
 # If this process was itself suspended, as a batch scheduler may do to a whole Slurm job, the engine is not to blame.
@@ -22,7 +23,7 @@ class Watchdog:
         if isinstance(command, Load):
             self._serial, self._unfinished, self._quiet, self.loading = command.serial, 0, 0, True
         elif isinstance(command, Add):
-            self._unfinished += len(command.requests)
+            self._unfinished += command.requests
 
     def received(self, event: Event) -> None:
         if isinstance(event, Loaded | Output):
@@ -30,7 +31,7 @@ class Watchdog:
             if event.serial == self._serial and isinstance(event, Loaded):
                 self.loading = False
             elif event.serial == self._serial and isinstance(event, Output):
-                self._unfinished -= len(event.responses) + len(event.failures)
+                self._unfinished -= size(event.answered) + len(event.failures)
 
     def tick(self, seconds: float, *, replied: bool) -> str | None:
         """Returns what is overdue, if anything. A worker that does not reply at all is timed even without an engine."""

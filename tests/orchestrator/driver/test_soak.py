@@ -16,9 +16,10 @@ import psutil
 import pytest
 
 from evalsweep.orchestrator.history.rows import run_rows
-from evalsweep.orchestrator.store import sealed
+from evalsweep.orchestrator.store import packs, records, sealed
+from evalsweep.workers import batches
 from support import fork_server, tiny
-from support.user import scripted, user_with, values, wait_for
+from support.user import scripted, unpack_results, user_with, values, wait_for
 
 CHECKPOINTS = 12
 KILLS = int(os.environ.get("SOAK_KILLS", 1000))
@@ -136,10 +137,15 @@ class Round:
             assert not self.saved
             return
         assert select(store, "PRAGMA integrity_check") == [("ok",)]
-        now = {*select(store, "SELECT fingerprint, key FROM journal"), *sealed_answers(store, "task != 'extra'")}
+        now = {*journalled_answers(store), *sealed_answers(store, "task != 'extra'")}
         now -= self.undisturbed.deletable
         assert now >= self.saved
         self.saved = now
+
+
+def result_files(store):
+    loose = [path for path in store.glob("results/*/*") if path.suffix != ".zip"]
+    return [*loose, *packs.packed(records.folders(store))]
 
 
 def select(store, query):
@@ -147,12 +153,18 @@ def select(store, query):
         return database.execute(query).fetchall()
 
 
+def journalled_answers(store):
+    rows = select(store, "SELECT fingerprint, responses FROM journal")
+    return {(fingerprint, key) for fingerprint, arrow in rows for key in batches.unpack(arrow)["key"].to_pylist()}
+
+
 def sealed_answers(store, condition):
     """Returns the fingerprint and the key of each response of the results that meet the condition."""
     query = (
         f"SELECT DISTINCT sealed.fingerprint, file FROM sealed JOIN results ON sealed.id = sealed_id WHERE {condition}"
     )
-    return {(fingerprint, key) for fingerprint, file in select(store, query) for key in sealed.read_keys(store / file)}
+    files = select(store, query)
+    return {(fingerprint, one.key) for fingerprint, file in files for one in sealed.read_responses(store / file)}
 
 
 @pytest.fixture
@@ -208,15 +220,20 @@ def test_gc_that_is_killed_leaves_no_score_without_its_samples_and_is_finished_b
     assert "failed" not in {row["state"] for row in returning.query("doctor", "--rebuild")}
     is_deleted = not returning.query("scores", "-t", "write")
     returning.call("gc", "--yes", *([] if is_deleted else ["-t", "write"]))
-    assert len(list(returning.store.glob("results/*/*"))) == 10
+    assert len(result_files(returning.store)) == 10
 
 
-def test_gc_that_cannot_write_still_makes_room_and_the_next_run_finishes_its_work(returning, finished):
+@pytest.mark.parametrize(("is_packed", "left"), [(False, 10), (True, 12)])
+def test_gc_that_cannot_write_makes_what_room_it_can_and_the_next_run_finishes_its_work(
+    returning, finished, is_packed, left
+):
+    if not is_packed:
+        unpack_results(returning.store)
     fault = {"phase": "gc", "kind": "full", "entry": 0, "call": 0, "writes": True, "mark": "struck"}
     returning.env[fork_server.FAULT] = json.dumps(fault)
     returning.call("gc", "--yes", "-t", "write", status=2)
     del returning.env[fork_server.FAULT]
-    assert len([path for path in returning.store.glob("results/*/*") if path.suffix != ".void"]) == 10
+    assert len([path for path in result_files(returning.store) if path.suffix != ".void"]) == left
     assert returning.run(*finished[0])["requests"]["computed"] == 100
     assert len(returning.query("samples", "-t", "write")) == len(finished[2].query("samples", "-t", "write"))
 

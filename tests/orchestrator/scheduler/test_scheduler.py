@@ -1,5 +1,6 @@
 """These tests drive the real scheduler without Ray."""
 
+import itertools
 import random
 from collections import Counter
 
@@ -7,12 +8,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from evalsweep.orchestrator.scheduler.queue import Costs, singly
 from evalsweep.orchestrator.scheduler.recovery import JobFaults, Recovery, Verdict
-from evalsweep.orchestrator.scheduler.scheduler import MAX_HASHING, Hash, Load, Open, PendingRequest, Scheduler, Send
+from evalsweep.orchestrator.scheduler.scheduler import MAX_HASHING, Hash, Load, Open, Scheduler, Send
 
 
-def requests(job, count, tokens=10):
-    return [PendingRequest(f"{job}/{row}", "shard", row, row // 4, tokens) for row in range(count)]
+def costs(count, tokens=10):
+    """Each sample has four requests, which share nothing."""
+    totals = range(0, (count + 1) * tokens, tokens)
+    return Costs(totals, totals, [number // 4 for number in range(count)])
+
+
+def numbers(send):
+    return [number for requests in send.requests for number in requests]
 
 
 def settle(scheduler, sizes):
@@ -23,7 +31,7 @@ def settle(scheduler, sizes):
         if not new or not isinstance(new[-1], Open):
             return actions
         job = new[-1].job
-        scheduler.opened(job, requests(job, sizes[job])) if sizes[job] else scheduler.close(job)
+        scheduler.opened(job, [range(sizes[job])], costs(sizes[job])) if sizes[job] else scheduler.close(job)
 
 
 class World:
@@ -35,7 +43,7 @@ class World:
         self.recovery = Recovery(self.scheduler)
         self.faults = [JobFaults(job) for job in range(len(sizes))]
         self.unadmitted = list(range(len(sizes)))
-        self.keys = [request.key for job, size in enumerate(sizes) for request in requests(job, size)]
+        self.keys = [(job, number) for job, size in enumerate(sizes) for number in range(size)]
         self.poisons = set(rng.sample(self.keys, min(len(self.keys), rng.choice([0, 0, 1, 2]))))
         self.hashing, self.loading, self.held, self.absent, self.grown = {}, set(), {}, set(), False
         self.answers, self.blamed, self.given_up = Counter(), Counter(), set()
@@ -49,9 +57,9 @@ class World:
                 case Load(worker, job):
                     assert not self.held.get(worker) and worker not in self.absent
                     self.loading.add(worker)
-                case Send(worker, job, sent):
+                case Send(worker, job):
                     assert worker not in self.loading and scheduler.job_of(worker) == job
-                    self.held.setdefault(worker, []).extend(request.key for request in sent)
+                    self.held.setdefault(worker, []).extend((job, number) for number in numbers(action))
         assert len(self.hashing) <= MAX_HASHING
         self.loading = {worker for worker in self.loading if scheduler.job_of(worker) is not None}
 
@@ -91,7 +99,7 @@ class World:
         self.held[worker] = [key for key in self.held[worker] if key not in keys]
         self.answers.update(keys)
         self.recovery.progressed(self.faults[job], worker)
-        return self.scheduler.answered(worker, keys) and self.scheduler.close(job)
+        return self.scheduler.answered(worker, singly(number for _, number in keys)) and self.scheduler.close(job)
 
     def lose_node(self, worker):
         self.loading.discard(worker)
@@ -109,7 +117,7 @@ class World:
             verdict, blamed = self.recovery.could_not_take(self.faults[job], worker, None), []
         else:
             verdict, blamed = self.recovery.crashed(self.faults[job], worker)
-        self.blamed.update(request.key for request in blamed)
+        self.blamed.update((job, number) for number in blamed)
         if verdict == Verdict.give_up:
             self.given_up.add(job)
             self.held = {other: keys for other, keys in self.held.items() if self.scheduler.job_of(other) != job}
@@ -137,7 +145,7 @@ def test_every_request_is_answered_once_under_any_order_of_faults(sizes, workers
     assert world.scheduler.finished
     outcomes = world.answers + world.blamed
     assert set(outcomes.values()) <= {1}
-    assert {int(key.partition("/")[0]) for key in world.keys if key not in outcomes} <= world.given_up
+    assert {key[0] for key in world.keys if key not in outcomes} <= world.given_up
     if not kills:
         assert world.blamed.keys() <= world.poisons, "a lost node counted against a request"
         assert world.poisons or not world.given_up
@@ -151,15 +159,15 @@ def test_one_bad_request_among_thousands_is_found_in_a_few_restarts():
         for action in settle(scheduler, [8000]):
             if isinstance(action, Load):
                 scheduler.loaded(0, 10**9)
-            elif isinstance(action, Send) and "0/0" in (keys := [request.key for request in action.requests]):
+            elif isinstance(action, Send) and 0 in numbers(action):
                 verdict, blamed = recovery.crashed(faults, 0)
                 assert verdict == Verdict.retry
                 restarts += 1
             elif isinstance(action, Send):
-                scheduler.answered(0, keys)
+                scheduler.answered(0, action.requests)
                 recovery.progressed(faults, 0)
-                answered += len(keys)
-    assert ([request.key for request in blamed], answered, restarts) == (["0/0"], 7999, 7)
+                answered += len(numbers(action))
+    assert (blamed, answered, restarts) == ([0], 7999, 7)
 
 
 def test_next_checkpoint_is_hashed_while_this_one_runs_and_not_opened():
@@ -180,7 +188,7 @@ def test_supply_is_bounded_in_tokens_and_keeps_a_samples_requests_together():
     scheduler = Scheduler([0], [0])
     settle(scheduler, [100])
     scheduler.loaded(0, 55)
-    assert settle(scheduler, [100]) == [Send(0, 0, requests(0, 8))]
+    assert settle(scheduler, [100]) == [Send(0, 0, [range(8)])]
     assert settle(scheduler, [100]) == []
 
 
@@ -190,7 +198,7 @@ def test_idle_worker_joins_only_if_the_work_left_outweighs_the_load(load_seconds
     settle(scheduler, [104])
     scheduler.loaded(0, 40, load_seconds)
     settle(scheduler, [104])
-    scheduler.answered(0, [request.key for request in requests(0, 4)], seconds=4)
+    scheduler.answered(0, [range(4)], seconds=4)
     scheduler.grow(2)
     assert (Load(1, 0) in settle(scheduler, [104])) == joins
 
@@ -201,7 +209,7 @@ def fail_loads(nodes, healthy=()):
     scheduler.grow(len(nodes))
     recovery, faults = Recovery(scheduler), JobFaults(0)
     failed, loading = "", []
-    recovery.nodes = len(set(nodes))
+    scheduler.nodes = len(set(nodes))
     while True:
         loading += [action.worker for action in settle(scheduler, [1]) if isinstance(action, Load)]
         if nodes[worker := loading.pop(0)] in healthy:
@@ -233,12 +241,28 @@ def test_loads_that_fail_side_by_side_are_one_attempt():
 def test_prompt_that_choices_share_counts_once_against_an_engines_capacity():
     scheduler = Scheduler([0], hashed=[0])
     scheduler.schedule()
-    scheduler.opened(
-        0, [PendingRequest(str(row), "shard", row, row // 4, 1000, 999 * bool(row % 4)) for row in range(400)]
-    )
+    distinct = [0, *itertools.accumulate(1 if number % 4 else 1000 for number in range(400))]
+    scheduler.opened(0, [range(400)], costs(400, 1000)._replace(distinct=distinct))
     scheduler.schedule()
     scheduler.loaded(0, 10_000)
     (first,) = scheduler.schedule()
-    scheduler.answered(0, [request.key for request in first.requests[:12]])
+    scheduler.answered(0, [range(12)])
     (second,) = scheduler.schedule()
-    assert (len(first.requests), len(second.requests)) == (40, 12)
+    assert (first.requests, second.requests) == ([range(40)], [range(40, 52)])
+
+
+def test_sample_stays_together_although_one_of_its_requests_is_stored():
+    scheduler = Scheduler([0], hashed=[0])
+    scheduler.schedule()
+    scheduler.opened(0, [range(1), range(2, 12)], costs(12))
+    scheduler.schedule()
+    scheduler.loaded(0, 10)
+    assert scheduler.schedule() == [Send(0, 0, [range(1), range(2, 4)])]
+
+
+def test_each_node_of_a_large_cluster_may_hash_a_checkpoint():
+    scheduler = Scheduler(range(100))
+    scheduler.grow(64)
+    scheduler.nodes = 8
+    assert scheduler.schedule() == [Hash(number, number) for number in range(8)]
+    assert scheduler.waits_for(63) == "hashing"

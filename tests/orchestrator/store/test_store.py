@@ -10,14 +10,14 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from evalsweep.orchestrator import InputError
-from evalsweep.orchestrator.store import REVISION, schema, shards
+from evalsweep.orchestrator.store import REVISION, migrations, records, schema, shards
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.tasks.requests import Request, Sampling
 from evalsweep.tasks.samples import Sample
 
 
 def test_migrations_build_the_current_schema(tmp_path):
-    with closing(Database(tmp_path, create=True)) as database, database.read() as connection:
+    with closing(Database(tmp_path, create=True)) as database, migrations.transaction(database.sqlite) as connection:
         context = MigrationContext.configure(connection)
         assert context.get_current_revision() == REVISION
         assert compare_metadata(context, schema.metadata) == []
@@ -42,7 +42,7 @@ def test_journal_is_empty_once_results_are_sealed(finished):
         assert connection.execute("SELECT count(*) FROM journal").fetchone() == (0,)
         files = {file for (file,) in connection.execute("SELECT file FROM sealed")}
     assert len(files) == 8
-    assert {str(path.relative_to(finished[2].store)) for path in finished[2].store.glob("results/*/*.parquet")} == files
+    assert {name for name in records.names(finished[2].store) if name.endswith(".parquet")} == files
 
 
 def test_shards_are_bounded_in_bytes_and_keep_samples_whole(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from evalsweep.orchestrator import InputError, versions
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.workers import devices
 from support import tiny
+from support.user import unpack_results
 
 
 def copied(returning, model):
@@ -20,6 +21,7 @@ def copied(returning, model):
 @pytest.mark.slow
 @pytest.mark.ray
 def test_doctor_checks_the_machine_and_finds_a_damaged_file(returning, engine):
+    unpack_results(returning.store)
     file = next(returning.store.glob("results/*/*.parquet"))
     file.write_bytes(file.read_bytes()[:100])
     checks = {row["check"]: row for row in json.loads(returning.call("doctor", "--format", "json", status=1).stdout)}

@@ -1,0 +1,48 @@
+"""The journal has a row for each batch of responses, where it had one for each response."""
+
+import itertools
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0002"
+down_revision = "0001"
+
+_BATCH = 4096
+
+
+def upgrade() -> None:
+    op.drop_index("journal_by_keys", "journal")
+    op.rename_table("journal", "old_journal")
+    journal = op.create_table(
+        "journal",
+        sa.Column("id", sa.Integer(), primary_key=True),
+        sa.Column("fingerprint", sa.Text(), nullable=False),
+        sa.Column("engine_key", sa.Text(), nullable=False),
+        sa.Column("run_id", sa.Integer(), nullable=False),
+        sa.Column("shard", sa.Text(), nullable=False),
+        sa.Column("responses", sa.LargeBinary(), nullable=False),
+    )
+    op.create_index("journal_by_keys", "journal", ["fingerprint", "engine_key", "shard"])
+    connection = op.get_bind()
+    old = connection.exec_driver_sql(
+        "SELECT fingerprint, engine_key, run_id, key, text, logprob, is_greedy, finish_reason, tokens "
+        "FROM old_journal ORDER BY fingerprint, engine_key, id"
+    )
+    for scope, rows in itertools.groupby(old, key=lambda row: row[:3]):
+        names = dict(zip(("fingerprint", "engine_key", "run_id"), scope, strict=True))
+        for batch in iter(lambda rows=rows: [row[3:] for row in itertools.islice(rows, _BATCH)], []):  # type: ignore[misc]
+            connection.execute(journal.insert(), names | {"shard": "", "responses": _as_arrow(batch)})
+    op.drop_table("old_journal")
+
+
+def _as_arrow(rows: list[tuple[object, ...]]) -> bytes:
+    import pyarrow as pa
+
+    types = {"key": pa.string(), "text": pa.large_string(), "logprob": pa.float64(), "is_greedy": pa.bool_()}
+    types |= {"finish_reason": pa.string(), "tokens": pa.int64()}
+    table = pa.table(list(map(list, zip(*rows, strict=True))), names=list(types)).cast(pa.schema(types))
+    stream = pa.BufferOutputStream()
+    with pa.ipc.new_stream(stream, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(stream.getvalue())
