@@ -1,14 +1,15 @@
 """What evalsweep itself costs, with the tests' instant scripted engine on real Ray and SQLite."""
 
 import json
+import shutil
 import statistics
 import sys
 import time
 
-from timing import EVALSWEEP, ROOT, timed
+import release
+from timing import ROOT, timed
 
-ENV = {"PYTHONPATH": str(ROOT / "tests" / "support" / "plugins")}
-RUN = (EVALSWEEP, "run", "-c", "run", "-t", "bench_*", "--include-path", "tasks", "--engine", "scripted", "--json")
+SWEEP = ("run", "-c", "run", "-t", "bench_*", "--include-path", "tasks", "--engine", "scripted", "--json")
 
 
 def write_checkpoints(folder, count, **settings):
@@ -35,37 +36,52 @@ def write_task(folder, name, prompts, choices):
     (folder / "tasks" / f"{name}.yaml").write_text(json.dumps(config))
 
 
+def sweep(version, folder, *flags, **settings):
+    return timed(
+        [*version.command, *SWEEP, "--store", f"{version.name}-store", *flags], folder, version.env, **settings
+    )
+
+
 def rerun(folder):
     write_checkpoints(folder, 100)
     for task in range(10):
         write_task(folder, str(task), (f"Question {task}.{n}:" for n in range(5)), "ABCD")
     time.sleep(2)  # Digests of newer files are not remembered.
-    print(f"first run of 100 checkpoints on 10 tasks: {timed(RUN, folder, ENV).seconds:.0f} s")
-    pairs = [(timed([EVALSWEEP, "--help"], folder), timed(RUN, folder, ENV)) for _ in range(7)]
-    assert all(again.outcome["requests"]["computed"] == 0 for _, again in pairs)
-    bare, again = (statistics.median(pair[place].seconds for pair in pairs) for place in (0, 1))
-    print(f"rerun: {again:.2f} s; --help: {bare:.2f} s; {again / bare:.1f} times")
+    for version in (release.CURRENT, release.unpack(folder)):
+        first = sweep(version, folder)
+        pairs = [(timed([*version.command, "--help"], folder, version.env), sweep(version, folder)) for _ in range(9)]
+        assert all(again.outcome["requests"]["computed"] == 0 for _, again in pairs)
+        bare, again = (statistics.median(pair[place].seconds for pair in pairs) for place in (0, 1))
+        print(
+            f"{version.name}: first run {first.seconds:.0f} s; rerun {again:.2f} s; --help {bare:.2f} s; "
+            f"{again / bare:.1f} times",
+            flush=True,
+        )
 
 
-def measure(folder):
-    """Tasks are prepared first, which is lm-eval's work and happens once."""
-    preparing = timed([*RUN, "--dry-run"], folder, ENV)
-    run = timed(RUN, folder, ENV)
+def measure(version, folder):
+    """Tasks are prepared first, which happens once. Returns the driver's CPU time for each request."""
+    preparing = sweep(version, folder, "--dry-run", with_children=True)
+    run = sweep(version, folder)
     count = run.outcome["requests"]["computed"]
-    peak = max(run.peak_bytes, preparing.peak_bytes)
     print(
-        f"{count:,} requests: {run.seconds:.1f} s with Ray's start and scoring, {count / run.seconds:,.0f} a second; "
-        f"driver's peak {peak / 1e6:,.0f} MB; prepared in {preparing.seconds:.0f} s",
+        f"{version.name}, {count:,} requests: {run.seconds:.1f} s with Ray's start and scoring. "
+        f"The driver: {run.cpu_seconds / count * 1e6:.1f} microseconds each, peak {run.peak_bytes / 1e6:,.0f} MB. "
+        f"Preparing: {preparing.seconds:.0f} s, peak {preparing.largest_bytes / 1e6:,.0f} MB",
         flush=True,
     )
+    return run.cpu_seconds / count
 
 
 def throughput(folder):
-    for requests in (100_000, 1_000_000):
-        subfolder = folder / str(requests)
-        write_checkpoints(subfolder, 1)
-        write_task(subfolder, "many", (f"Question {n}:" for n in range(requests // 4)), "ABCD")
-        measure(subfolder)
+    """A million requests of one checkpoint, and then the same for each of ten."""
+    write_checkpoints(folder, 1)
+    write_task(folder, "many", (f"Question {n}:" for n in range(250_000)), "ABCD")
+    ours, theirs = (measure(version, folder) for version in (release.CURRENT, release.unpack(folder)))
+    print(f"the driver takes 1/{theirs / ours:.1f} of the release's time for a request", flush=True)
+    shutil.rmtree(folder / "run")
+    write_checkpoints(folder, 11)  # The first has its result already.
+    measure(release.CURRENT, folder)
 
 
 def long_prompts(folder):
@@ -78,4 +94,5 @@ def long_prompts(folder):
     core.pre_tokenizer = pre_tokenizers.CharDelimiterSplit(" ")
     PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>").save_pretrained(checkpoint)
     write_task(folder, "long", (f"{n:099} " * 5000 for n in range(5000)), "A")
-    measure(folder)
+    for version in (release.CURRENT, release.unpack(folder)):
+        measure(version, folder)

@@ -23,7 +23,7 @@ CURRENT = Version("now", (EVALSWEEP,), {"PYTHONPATH": str(ROOT / "tests" / "supp
 
 
 def unpack(folder):
-    package = folder / "release" / "evalsweep"
+    package = folder / "release-code" / "evalsweep"
     parts = ("orchestrator", "tasks", "workers", "tests/plugins")
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(["git", "archive", COMMIT, *parts], cwd=ROOT))) as tar:
         tar.extractall(package, filter="data")

@@ -22,15 +22,17 @@ class Timed(NamedTuple):
     peak_bytes: int
     cpu_seconds: float
     """Both are of the process itself, without its children."""
+    largest_bytes: int
+    """It is the peak of any one of its processes, without the pages of mapped files, which the system can take back."""
 
     @property
     def outcome(self):
         return json.loads(self.stdout)
 
 
-def timed(command, folder, env=None):
+def timed(command, folder, env=None, *, with_children=False):
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-        started, peak, cpu = time.perf_counter(), 0, 0
+        started, peak, cpu, largest = time.perf_counter(), 0, 0, 0
         process = psutil.Popen(
             list(map(str, command)), cwd=folder, env=os.environ | (env or {}), stdout=stdout, stderr=stderr
         )
@@ -38,6 +40,8 @@ def timed(command, folder, env=None):
             with contextlib.suppress(psutil.Error):
                 peak = max(peak, process.memory_info().rss)
                 cpu = sum(process.cpu_times()[:2])
+                for member in (process, *process.children(recursive=True)) if with_children else ():
+                    largest = max(largest, (memory := member.memory_info()).rss - memory.shared)
             with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
                 status = process.wait(0.01 if time.perf_counter() - started < 5 else 0.1)
                 break
@@ -46,4 +50,4 @@ def timed(command, folder, env=None):
         stderr.seek(0)
         if status:
             sys.exit(f"{command} failed:\n{stderr.read()[-3000:]}")
-        return Timed(seconds, stdout.read(), peak, cpu)
+        return Timed(seconds, stdout.read(), peak, cpu, largest)

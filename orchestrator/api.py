@@ -14,9 +14,11 @@ from typing import Any, Literal
 from evalsweep.orchestrator.checkpoints.discovery import NothingThere
 from evalsweep.orchestrator.cluster import Cluster
 from evalsweep.orchestrator.driver.display import Display
+from evalsweep.orchestrator.driver.head_start import HeadStart
 from evalsweep.orchestrator.driver.loop import Driver, RunContext
 from evalsweep.orchestrator.driver.progress import Progress
 from evalsweep.orchestrator.dry_run import fetch, preview
+from evalsweep.orchestrator.helpers import Helpers
 from evalsweep.orchestrator.outcome import Outcome, Problems
 from evalsweep.orchestrator.plan import advice, renaming
 from evalsweep.orchestrator.plan.clashes import NameClash
@@ -26,6 +28,7 @@ from evalsweep.orchestrator.plan.planner import Planner
 from evalsweep.orchestrator.plan.preparer import Preparer
 from evalsweep.orchestrator.plan.selection import Candidate, Selection
 from evalsweep.orchestrator.scoring.recorder import Recorder
+from evalsweep.orchestrator.scoring.scorer import WarmScorer
 from evalsweep.orchestrator.signals import Interrupted, Signals
 from evalsweep.orchestrator.store import new_log, queries, results, runs, sightings, store_folder
 from evalsweep.orchestrator.store.database import Database
@@ -107,7 +110,7 @@ class Run:
         if needs_intake and any(entry.spec.engine == "server" for entry in self._selection.entries):
             raise InputError("a server keeps the weights that it has.", "Leave out --watch, --stage and --convert.")
         if mode == "run":
-            self._drive(candidates, None if needs_intake else self._plan(candidates, may_warm=not sweep.ray))
+            self._drive(candidates, None if needs_intake else self._plan(candidates, will_run=True))
         elif mode == "prepare":
             jobs = self._plan(candidates)
             self._report_planning(candidates)
@@ -146,22 +149,28 @@ class Run:
         patience = 0.0
         if mode == "run":
             patience = math.inf if sweep.watch else sweep.load_timeout
-        self._cluster = Cluster(address, sweep.workers, deadlines, self._log, self._events.put, patience)
-        self._process = TaskProcess(self._log, trust_remote_code=sweep.trust_remote_code)
+        self._head_start = HeadStart(self._store, self._since, self._events.put)
+        self._cluster = Cluster(address, sweep.workers, deadlines, self._log, self._head_start.receive, patience)
+        self._process = TaskProcess(self._log, trust_remote_code=sweep.trust_remote_code, parallel=devices.cores())
         self._converter = Converter(self._store, sweep.stage, sweep.load_timeout, self._log, self._display.announce)
         for part in (self._cluster, self._process, self._converter):
             self._resources.callback(part.close)
+        if address and mode == "run":
+            helpers = Helpers(self._process, self._cluster, WarmScorer(), lambda text: self._events.put(Notice(text)))
+            self._resources.callback(helpers.close)
 
-    def _plan(self, candidates: list[Candidate], *, may_warm: bool = False) -> list[Job]:
-        """Plans all jobs at once. With `may_warm`, workers start as soon as planning has something slow to do."""
+    def _plan(self, candidates: list[Candidate], *, will_run: bool = False) -> list[Job]:
+        """Plans all jobs at once. If they `will_run`, workers start while planning has something slow to do."""
         warm_once = functools.cache(lambda: self._warm_workers(candidates))
 
         def announce(activity: str) -> None:
-            if may_warm:
+            if will_run and not self._sweep.ray:
                 warm_once()
             self._display.announce(activity)
 
-        jobs = self._planner(self._database, announce, self._display.notice).plan(candidates, self._problems)
+        start_first = functools.partial(self._head_start.begin, self._cluster) if will_run else None
+        planner = self._planner(self._database, announce, self._display.notice)
+        jobs = planner.plan(candidates, self._problems, start_first)
         if not jobs and self._problems.errors:
             raise self._problems.as_error()
         return jobs
@@ -202,6 +211,7 @@ class Run:
             run_id=run_id,
             database=database,
             cluster=self._cluster,
+            head_start=self._head_start,
             recorder=recorder,
             publisher=publisher,
             progress=progress,

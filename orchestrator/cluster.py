@@ -1,5 +1,6 @@
 """Speaks for the driver to the pool process, which is started only when something needs it."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -47,6 +48,8 @@ class Cluster:
         self._survey: Future[messages.Surveyed] = Future()
         self._notice_of_survey: Callable[[str], None] | None = None
         self._closed = threading.Event()
+        self.to_helpers: Callable[[messages.HelperStarted | messages.ErrandDone | None], None] = lambda _: None
+        """It is given the events of helpers, and None when the pool has ended."""
 
     def survey(self, notice: Callable[[str], None] = lambda _: None) -> messages.Surveyed:
         """Asks the cluster's own nodes. If it has none yet, `notice` is told why this waits."""
@@ -78,6 +81,10 @@ class Cluster:
             self._tell(messages.Arrange(self._workers or self._usual_workers, self._gpus_each, self._deadlines))
             self._arranged = True
         self._tell(command)
+
+    def tell_helpers(self, message: messages.StartHelpers | messages.Errand | messages.EndHelper) -> None:
+        with contextlib.suppress(InputError):  # The run has ended.
+            self._tell(message)
 
     def close(self) -> None:
         with self._lock:
@@ -125,6 +132,11 @@ class Cluster:
         if not isinstance(event, messages.Notice):
             with self._lock:
                 self._unanswered = None
+        if isinstance(event, messages.HelperStarted | messages.ErrandDone):
+            self.to_helpers(event)
+            return
+        if isinstance(event, Exited | messages.PoolFailed):
+            self.to_helpers(None)
         if isinstance(event, Exited):
             event = messages.PoolFailed(
                 InputError("Ray stopped.", f"See {self._log}, then run again to resume."), refused=False

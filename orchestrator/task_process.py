@@ -1,164 +1,178 @@
-"""Runs what needs lm-eval or a tokenizer in a process of its own, which can be killed and never holds up the driver."""
+"""Runs what needs lm-eval or a tokenizer in a process of its own, which can be killed and never holds up the driver.
 
-import contextlib
-import gc
-import multiprocessing
-import tempfile
+This is the driver's side. `task_server.py` is the process, and `helpers.py` takes waiting calls to other nodes.
+"""
+
+import itertools
 import threading
-import traceback
-from collections.abc import Callable
+import time
+from collections import deque
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Literal, Protocol, TypeVar
 
-from evalsweep.tasks.errors import InputError, Unsuited, summarise
+from evalsweep.orchestrator import task_server
+from evalsweep.orchestrator.forks import CallFailed, ForkedCall, Note
+from evalsweep.tasks.errors import summarise
 from evalsweep.workers.process import child
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
-_BEGUN = "begun"
+
+MOST_PARALLEL = 16
+"""Each fork may hold a task's data, so a machine with hundreds of cores does not get as many."""
+
+_Kind = Literal["here", "portable", "alone"]
 
 
 class Call(Protocol[T_co]):
-    """This is work that can be pickled, and is done in the task process."""
+    """This is work that can be pickled, and is done in the task process itself, one call at a time."""
 
     def run(self) -> T_co: ...
 
 
-class CallFailed(Exception):
-    """A call raised something other than a user's error, or its process died."""
+class Reply(Future[T]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.note: Future[Any] = Future()
+        """It gets what the call has told before its end, if it tells anything."""
 
 
-class TimedOut(CallFailed):
-    pass
+@dataclass(frozen=True, slots=True)
+class Submitted:
+    number: int
+    call: Any
+    reply: Reply[Any] = field(default_factory=Reply)
+    time: float = field(default_factory=time.monotonic)
 
 
 class TaskProcess:
-    """Runs calls in order. The process starts with the first, and again whenever it has died."""
+    """Begins calls in order, up to `parallel` at once. The process starts with the first, and again if it has died."""
 
-    def __init__(self, log: Path, *, trust_remote_code: bool) -> None:
+    def __init__(self, log: Path, *, trust_remote_code: bool, parallel: int = 1) -> None:
         self.log = log
         self._env = {"HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1", "DISABLE_MULTIPROC": "1"}
         if not trust_remote_code:
             # Some tasks take their metric from `evaluate`, which downloads its code from the hub.
             self._env["HF_EVALUATE_OFFLINE"] = "1"
-        self._calls: SimpleQueue[tuple[Call[Any], Future[Any]] | None] = SimpleQueue()
-        self._replies: SimpleQueue[Any] = SimpleQueue()
+        self._numbers = itertools.count()
+        self._waiting: dict[_Kind, deque[Submitted]] = {"here": deque(), "portable": deque(), "alone": deque()}
+        self._one_runs_alone = False
         self._child: child.Child | None = None
+        self._listeners: dict[int, SimpleQueue[Any]] = {}
+        """Each call that the present process has been sent gets its messages through one of these."""
         self._closed = False
-        self._lock = threading.Lock()
-        threading.Thread(target=self._serve, daemon=True).start()
+        self._lock = threading.RLock()
+        self._has_call, self._has_portable_call = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._free = min(parallel, MOST_PARALLEL)
+        for _ in range(self._free):
+            threading.Thread(target=self._serve, daemon=True).start()
 
-    def submit(self, call: Call[T]) -> Future[T]:
-        future: Future[T] = Future()
-        self._calls.put((call, future))
-        return future
+    def submit(self, call: Call[T] | ForkedCall[T]) -> Reply[T]:
+        kind: _Kind = "portable" if getattr(call, "is_portable", False) else "here"
+        with self._lock:
+            submitted = Submitted(next(self._numbers), call)
+            if self._closed:
+                submitted.reply.set_exception(CallFailed("the run has ended"))
+                return submitted.reply
+            self._waiting["alone" if getattr(call, "runs_alone", False) else kind].append(submitted)
+            self._has_call.notify()
+            if len(self._waiting["portable"]) > self._free:
+                self._has_portable_call.notify()
+        return submitted.reply
+
+    def backlog_seconds(self) -> float:
+        """Returns how long the first call that another node could take has waited."""
+        with self._lock:
+            return time.monotonic() - waiting[0].time if (waiting := self._waiting["portable"]) else 0
+
+    def lend(self, patience: float) -> Submitted | None:
+        """Waits for a call that another node can take. The caller settles its reply, or calls `take_back`."""
+        with self._lock:
+            waiting = self._waiting["portable"]
+            self._has_portable_call.wait_for(lambda: self._closed or waiting, patience)
+            return waiting.popleft() if waiting and not self._closed else None
+
+    def take_back(self, submitted: Submitted) -> None:
+        with self._lock:
+            self._waiting["here"].appendleft(submitted)
+            self._has_call.notify()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             if self._child:
                 self._child.close()
-        self._calls.put(None)
+            self._has_call.notify_all()
+            self._has_portable_call.notify_all()
 
     def _serve(self) -> None:
-        while submitted := self._calls.get():
-            call, future = submitted
+        while taken := self._take():
+            kind, submitted = taken
             try:
-                future.set_result(self._run(call))
+                submitted.reply.set_result(self._run(submitted))
             except Exception as error:
-                future.set_exception(error)
+                submitted.reply.set_exception(error)
+            with self._lock:
+                self._free += 1
+                if kind == "alone":
+                    self._one_runs_alone = False
+                    self._has_call.notify()
 
-    def _run(self, call: Call[T]) -> Any:
-        reply = self._send(call)
-        if isinstance(reply, child.Exited):
+    def _take(self) -> tuple[_Kind, Submitted] | None:
+        def ready() -> list[_Kind]:
+            return [
+                kind
+                for kind, calls in self._waiting.items()
+                if calls and not (kind == "alone" and self._one_runs_alone)
+            ]
+
+        with self._lock:
+            self._has_call.wait_for(lambda: self._closed or ready())
+            if not (kinds := ready()):
+                return None
+            kind = min(kinds, key=lambda kind: self._waiting[kind][0].number)
+            self._one_runs_alone |= kind == "alone"
+            self._free -= 1
+            return kind, self._waiting[kind].popleft()
+
+    def _run(self, submitted: Submitted) -> Any:
+        messages = self._send(submitted)
+        if isinstance(message := messages.get(), child.Exited):
             # It died before it began the call, perhaps long ago, so the call is not to blame.
-            self._child = None
-            reply = self._send(call)
-        if not isinstance(reply, child.Exited):
-            reply = self._replies.get()
-        if isinstance(reply, child.Exited):
-            self._child = None
-            raise CallFailed(f"its process died with status {reply.status}")
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+            messages = self._send(submitted)
+            message = messages.get()
+        while isinstance(message, task_server.Begun | Note):
+            if isinstance(message, Note):
+                submitted.reply.note.set_result(message.content)
+            message = messages.get()
+        with self._lock:
+            self._listeners.pop(submitted.number, None)
+        if isinstance(message, child.Exited):
+            raise CallFailed(f"its process died with status {message.status}")
+        if isinstance(message, Exception):
+            raise message
+        return message
 
-    def _send(self, call: Call[T]) -> Any:
-        """Returns `_BEGUN` once the process has the call, or `Exited`."""
+    def _send(self, submitted: Submitted) -> SimpleQueue[Any]:
         with self._lock:
             if self._closed:
                 raise CallFailed("the run has ended")
             try:
-                self._child = self._child or child.Child(__name__, self.log, self._replies.put, self._env)
+                self._child = self._child or child.Child(task_server.__name__, self.log, self._receive, self._env)
             except OSError as error:
                 raise CallFailed(summarise(error)) from None
-            self._child.send(call)
-        return self._replies.get()
+            self._listeners[submitted.number] = messages = SimpleQueue[Any]()
+            self._child.send((submitted.number, submitted.call))
+            return messages
 
-
-def _attempt(work: Callable[[], T]) -> T | Exception:
-    """Returns the result, or an exception that the driver can unpickle without importing anything."""
-    try:
-        return work()
-    except BaseException as error:
-        with contextlib.suppress(OSError):  # The log may be on a full disk.
-            traceback.print_exc()
-        if isinstance(error, InputError):
-            return (Unsuited if isinstance(error, Unsuited) else InputError)(error.cause, error.remedy)
-        return error if isinstance(error, CallFailed) else CallFailed(summarise(error))
-
-
-def forked(work: Callable[[Path], T], timeout: float | None = None) -> T:
-    """Does the work in a copy of this process, with a scratch folder, so that it leaves no state for the next call."""
-    context = multiprocessing.get_context("fork")
-    reading, writing = context.Pipe(duplex=False)
-
-    def do_work(scratch: Path) -> None:
-        child.die_with_parent()
-        gc.freeze()  # A collection would touch, and so copy, every page of the parent's libraries.
-        writing.send(_attempt(lambda: work(scratch)))
-
-    with tempfile.TemporaryDirectory(prefix="evalsweep-") as scratch, reading:
-        process = context.Process(target=do_work, args=(Path(scratch),))
-        with writing:
-            process.start()
-        try:
-            if not reading.poll(timeout):
-                _kill_tree(cast(int, process.pid))
-                raise TimedOut(f"it did not finish within {timeout:g} s")
-            reply: T | Exception = reading.recv()
-        except (EOFError, OSError):
-            raise CallFailed("its process died") from None
-        finally:
-            process.kill()  # It would wait for any thread that the work has left running.
-            process.join()
-    if isinstance(reply, Exception):
-        raise reply
-    return reply
-
-
-def _kill_tree(pid: int) -> None:
-    import psutil
-
-    root = psutil.Process(pid)
-    for process in (root, *root.children(recursive=True)):
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-
-
-def main() -> None:
-    child.die_with_parent()
-    connection = child.connect()
-    with contextlib.suppress(EOFError, OSError):
-        while call := connection.recv():
-            connection.send(_BEGUN)
-            connection.send(_attempt(call.run))
-
-
-if __name__ == "__main__":
-    # As `__main__`, this module's exception class would not be the one that the driver knows.
-    from evalsweep.orchestrator.task_process import main as imported_main
-
-    imported_main()
+    def _receive(self, message: tuple[int, Any] | child.Exited) -> None:
+        with self._lock:
+            if isinstance(message, child.Exited):
+                self._child = None
+                while self._listeners:
+                    self._listeners.popitem()[1].put(message)
+            else:
+                self._listeners[message[0]].put(message[1])

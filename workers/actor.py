@@ -59,6 +59,8 @@ class Worker:
         self._outbox = Outbox(number)
         self._inbox: SimpleQueue[Warm | Load | _Requests | None] = SimpleQueue()
         self._engine: Engine | None = None
+        self._loaded: tuple[Loaded, float] | None = None
+        """It has the event of the engine's load, and its time."""
         self._folder: Path | None = None
         self._during: Literal["load", "swap", "work"] = "work"
         self._outbox.report(Started(number, platform.node(), os.getpid(), devices.hardware(), devices.versions()))
@@ -113,6 +115,11 @@ class Worker:
 
     def _load(self, command: Load) -> None:
         started = time.monotonic()
+        if command.keep and self._engine and self._loaded:
+            event, since = self._loaded
+            self._outbox.begin(command.serial)
+            self._outbox.report(dataclasses.replace(event, serial=command.serial, kept_seconds=started - since))
+            return
         swapping = command.swap and self._engine is not None
         self._during = "swap" if swapping else "load"
         # An engine that still held another job's requests would answer them with the new weights.
@@ -136,9 +143,11 @@ class Worker:
         self._during = "work"
         seconds = time.monotonic() - started
         engine = self._engine
-        self._outbox.report(
-            Loaded(self._number, command.serial, seconds, engine.capacity, swapping, engine.versions, engine.fallbacks)
+        event = Loaded(
+            self._number, command.serial, seconds, engine.capacity, swapping, engine.versions, engine.fallbacks
         )
+        self._loaded = event, time.monotonic()
+        self._outbox.report(event)
 
     def _unload(self) -> None:
         if engine := self._engine:

@@ -80,6 +80,8 @@ class Load:
     digests: Mapping[str, Digest]
     swap: bool
     """If it is set, an engine that the worker still has need only take the new weights."""
+    keep: bool = False
+    """If it is set, an engine that the worker still has was loaded ahead for this very command."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +104,38 @@ class Release:
 
 
 Command = Warm | Hash | Load | Add | Release
+
+
+@dataclass(frozen=True, slots=True)
+class StartHelpers:
+    """Start a helper on each other node that has none."""
+
+
+@dataclass(frozen=True, slots=True)
+class Errand:
+    node: str
+    number: int
+    work: bytes
+    """The node's helper unpickles this function and calls it."""
+
+
+@dataclass(frozen=True, slots=True)
+class EndHelper:
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class HelperStarted:
+    node: str
+    host: str
+    cpus: int
+
+
+@dataclass(frozen=True, slots=True)
+class ErrandDone:
+    number: int
+    answer: bytes | None
+    """It is the function's pickled result, or None if the helper has failed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,6 +203,8 @@ class Loaded:
     swapped: bool
     versions: Mapping[str, str]
     fallbacks: Mapping[Shortcut, str]
+    kept_seconds: float = 0
+    """An engine that was loaded ahead has stood ready for this long."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,4 +241,18 @@ class Lost:
     remedy: str = ""
 
 
-Event = Surveyed | Arranged | PoolFailed | Notice | Started | Unplaced | FileHashed | Hashed | Loaded | Output | Lost
+Event = (
+    Surveyed
+    | Arranged
+    | PoolFailed
+    | Notice
+    | Started
+    | Unplaced
+    | FileHashed
+    | Hashed
+    | Loaded
+    | Output
+    | Lost
+    | HelperStarted
+    | ErrandDone
+)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evalsweep.orchestrator.task_process import forked
+from evalsweep.orchestrator.forks import forked
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers.checkpoint.weights import UNFINISHED, check_not_pointer
 from evalsweep.workers.errors import explain

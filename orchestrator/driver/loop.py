@@ -10,6 +10,7 @@ from typing import Any
 
 from evalsweep.orchestrator.cluster import Cluster
 from evalsweep.orchestrator.driver.display import Display
+from evalsweep.orchestrator.driver.head_start import HeadStart
 from evalsweep.orchestrator.driver.jobs import ActiveJobs, JobState, Stage
 from evalsweep.orchestrator.driver.losses import Damage, Losses
 from evalsweep.orchestrator.driver.progress import Progress
@@ -45,6 +46,7 @@ class RunContext:
     run_id: int
     database: Database
     cluster: Cluster
+    head_start: HeadStart
     recorder: Recorder
     publisher: Publisher
     progress: Progress
@@ -72,7 +74,9 @@ class Driver:
         self._scheduler = Scheduler()
         self._recovery = Recovery(self._scheduler)
         self.jobs = ActiveJobs(run.database, run.run_id, since, run.problems)
-        self._workers = WorkerStates(run.cluster, self._scheduler, self.jobs, run.progress, swap=sweep.swap)
+        self._workers = WorkerStates(
+            run.cluster, self._scheduler, self.jobs, run.progress, run.head_start, swap=sweep.swap
+        )
         self._losses = Losses(self._scheduler, self._recovery, self._workers, run.progress, run.display.notice, run.log)
         self._unsaved: list[tuple[responses.Scope, Answers]] = []
         self._saved_at = 0.0
@@ -84,6 +88,7 @@ class Driver:
     def run(self, jobs: Sequence[Job], intake: Intake | None) -> bool:
         """Returns whether it came to its end, and was not interrupted. An intake brings further jobs."""
         run = self._run
+        run.head_start.end()
         try:
             for job in jobs:
                 self._admit(Admitted(job))
@@ -239,7 +244,8 @@ class Driver:
         else:
             state.enter(Stage.HASHING)
             state.silent_seconds = 0
-            self._run.cluster.send(job.hash_command(state.number, worker))
+            if not self._run.head_start.hands_over_hashing(job, state.number, worker):
+                self._run.cluster.send(job.hash_command(state.number, worker))
 
     def _time_hashing(self) -> None:
         """Counts in the loop's own ticks, so that a suspended Slurm job is not taken for a mount that hangs."""

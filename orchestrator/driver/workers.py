@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator.cluster import Cluster
+from evalsweep.orchestrator.driver.head_start import HeadStart
 from evalsweep.orchestrator.driver.jobs import ActiveJobs, JobState
 from evalsweep.orchestrator.driver.progress import Progress
 from evalsweep.orchestrator.outcome import Wait
@@ -41,12 +42,20 @@ class WorkerState:
 
 class WorkerStates:
     def __init__(
-        self, cluster: Cluster, scheduler: Scheduler, jobs: ActiveJobs, progress: Progress, *, swap: bool
+        self,
+        cluster: Cluster,
+        scheduler: Scheduler,
+        jobs: ActiveJobs,
+        progress: Progress,
+        head_start: HeadStart,
+        *,
+        swap: bool,
     ) -> None:
         self._cluster = cluster
         self._scheduler = scheduler
         self._jobs = jobs
         self._progress = progress
+        self._head_start = head_start
         self._swap = swap
         self._states: dict[int, WorkerState] = {}
         self._serials = itertools.count(1)
@@ -95,18 +104,19 @@ class WorkerStates:
         state.setup_key = job.setup_key
         state.swap_key = job.swap_key
         state.memory = memory
-        state.load_sent_at = time.monotonic()
-        state.held_since = state.held_since or state.load_sent_at
         settings = dataclasses.replace(
             job.engine.settings, shrink=memory.shrink, headroom=memory.headroom, worker=worker
         )
-        self._cluster.send(
-            messages.Load(worker, state.serial, job.engine.name, settings, job.layout.files, job.digests, swap)
-        )
+        load = messages.Load(worker, state.serial, job.engine.name, settings, job.layout.files, job.digests, swap)
+        keep = self._head_start.hands_over_engine(load)
+        state.load_sent_at = self._head_start.load_sent_at if keep else time.monotonic()
+        state.held_since = state.held_since or state.load_sent_at
+        self._cluster.send(dataclasses.replace(load, keep=keep))
 
     def loaded(self, event: messages.Loaded) -> None:
-        waited = time.monotonic() - self._states[event.worker].load_sent_at - event.seconds
+        waited = time.monotonic() - self._states[event.worker].load_sent_at - event.seconds - event.kept_seconds
         self._progress.waited("requests" if event.swapped else "starting", max(0, waited))
+        self._progress.waited("preparing", event.kept_seconds)
 
     def count_waits(self) -> None:
         """Books the time since the last call for the workers that held their devices without a job."""

@@ -222,7 +222,9 @@ class Importer:
         name = records.new_name(result["fingerprint"], result["task_hash"], ".parquet" if logged else ".json")
         record = dataclasses.replace(record, name=name)
         if logged:
-            names = shards.write(self._store, ((entry.sample, [0] * len(entry.responses)) for entry in logged))
+            names = shards.write(
+                self._store, ((entry.sample, entry.sample.keys(), [0] * len(entry.responses)) for entry in logged)
+            )
             scores = record.scores
             # lighteval writes no count where a limit was set, and lm-eval none for one of RULER's lengths.
             if "length" in result["options"] or result["source"] == "lighteval":

@@ -1,8 +1,9 @@
 """Turns checkpoints into jobs, and finds every fault that files can show before an engine starts."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
 from evalsweep.orchestrator.cluster import Cluster
@@ -13,18 +14,20 @@ from evalsweep.orchestrator.plan.inspection import Inspector
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult, about
 from evalsweep.orchestrator.plan.pending import PendingRequests
 from evalsweep.orchestrator.plan.prepare import group_keys
-from evalsweep.orchestrator.plan.preparer import Preparer
+from evalsweep.orchestrator.plan.preparer import Preparer, Wanted
 from evalsweep.orchestrator.plan.selection import Candidate, Selection
 from evalsweep.orchestrator.plan.serving import Ambiguous
 from evalsweep.orchestrator.store import results
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.sweep.spec import TaskSpec, task_options
-from evalsweep.tasks.definitions import Group, Task
+from evalsweep.tasks.definitions import Group, Task, leaves
 from evalsweep.tasks.errors import InputError, Unsuited
 from evalsweep.tasks.keys import digest
 from evalsweep.workers import devices
 from evalsweep.workers.engines import engine_class
+
+_LEAST_GUESS = 4000
 
 
 class Planner:
@@ -54,8 +57,13 @@ class Planner:
         self._notice = functools.cache(notice)
         self._inspector = Inspector(database, preparer, self._notice)
 
-    def plan(self, candidates: Sequence[Candidate], problems: Problems) -> list[Job]:
-        """Returns the jobs in the order to run them. Raises `InputError` for a task that no checkpoint could take."""
+    def plan(
+        self, candidates: Sequence[Candidate], problems: Problems, start_first: Callable[[Job], None] | None = None
+    ) -> list[Job]:
+        """Returns the jobs in the order to run them. Raises `InputError` for a task that no checkpoint could take.
+
+        If preparing goes on after every source of data has been tried, `start_first` is given a copy of the first job.
+        """
         turns: dict[Job, int] = {}
         for candidate in candidates:
             try:
@@ -65,11 +73,18 @@ class Planner:
                 raise
             except InputError as error:
                 problems.add(about(candidate.checkpoint, error))
+        alike: dict[Hashable, list[Job]] = {}
         for job in turns:
-            job.results = self._plan_results(job, problems)
+            alike.setdefault(_prompts_key(job), []).append(job)
+        self._preparer.begin([wanted for first, *_ in alike.values() for wanted in self._wanted(first)])
+        if start_first and (longest := self._preparer.await_checks()) is not None:
+            self._start_first(list(turns), longest, start_first)
+        for first, *others in alike.values():
+            first.results, is_refused = self._plan_results(first, problems)
+            for job in others:  # A refusal names its checkpoint.
+                job.results = self._plan_results(job, problems)[0] if is_refused else first.results
         if jobs := self._choose_engines([job for job in turns if job.results], problems):
-            counts = [engine_class(job.engine.name).workers(job.arguments.engine_args) or 0 for job in jobs]
-            self._cluster.plan_workers(self._gpus_each(jobs), max(counts) if all(counts) else None)
+            self._plan_workers(jobs)
         self._warn(jobs)
         for text in advice.unused_options(jobs):
             self._notice(text)
@@ -80,14 +95,37 @@ class Planner:
     def is_complete(self, job: Job) -> bool:
         return job.hashed and PendingRequests(self._database, job, self._since).all_results_are_stored
 
-    def _plan_results(self, job: Job, problems: Problems) -> list[PlannedResult]:
-        by_keys: dict[tuple[str, str], PlannedResult] = {}
+    def _wanted(self, job: Job) -> Iterator[Wanted]:
         for spec, definition in self._selection.tasks(job.checkpoint.spec):
-            for planned in _ResultPlanner(job, spec, self._selection, self._preparer, problems).plan(definition):
+            yield from (_wanted(job, spec, task, self._selection) for task in leaves(definition))
+
+    def _start_first(self, jobs: Sequence[Job], longest: int, start: Callable[[Job], None]) -> None:
+        """`longest` is the most tokens of the requests that have been prepared so far."""
+
+        def can_run_vllm() -> bool:
+            return self._cluster.survey(self._notice).can_run_vllm if self._cluster.address else devices.can_run_vllm()
+
+        copies = list(map(copy.copy, jobs))
+        if _with_engines(copies, can_run_vllm, Problems(), max(_LEAST_GUESS, 2 * longest)) == copies:
+            self._plan_workers(copies)
+            start(copies[0])
+
+    def _plan_workers(self, jobs: Sequence[Job]) -> None:
+        counts = [engine_class(job.engine.name).workers(job.arguments.engine_args) or 0 for job in jobs]
+        self._cluster.plan_workers(self._gpus_each(jobs), max(counts) if all(counts) else None)
+
+    def _plan_results(self, job: Job, problems: Problems) -> tuple[list[PlannedResult], bool]:
+        """Also tells whether the job had to refuse a task."""
+        by_keys: dict[tuple[str, str], PlannedResult] = {}
+        is_refused = False
+        for spec, definition in self._selection.tasks(job.checkpoint.spec):
+            planner = _ResultPlanner(job, spec, self._selection, self._preparer, problems)
+            for planned in planner.plan(definition):
                 by_keys.setdefault(planned.keys, planned)
                 if planned.options.get("think") is False and task_options(job.checkpoint.spec, spec).think:
                     self._notice("thinking is turned off for the tasks that score choices, or begin the answer.")
-        return list(by_keys.values())
+            is_refused |= planner.has_refused
+        return list(by_keys.values()), is_refused
 
     def _warn(self, jobs: Sequence[Job]) -> None:
         # A cluster is asked only where there is work for it, so that a rerun starts nothing.
@@ -143,11 +181,12 @@ class _ResultPlanner:
 
     def __init__(self, job: Job, spec: TaskSpec, selection: Selection, preparer: Preparer, problems: Problems) -> None:
         self._job = job
-        self._options = task_options(job.checkpoint.spec, spec)
-        self._definitions = selection.definitions
+        self._spec = spec
+        self._selection = selection
         self._preparer = preparer
         self._problems = problems
         self._made: dict[str, PlannedResult | None] = {}
+        self.has_refused = False
 
     def plan(self, definition: Task | Group) -> Iterator[PlannedResult]:
         if isinstance(definition, Task):
@@ -166,16 +205,24 @@ class _ResultPlanner:
         if task.name not in self._made:
             job = self._job
             try:
-                window = window_of(job.arguments, job.facts)
-                definition_hash = self._definitions[id(task)]
-                prepared = self._preparer.prepare(
-                    task, definition_hash, self._options, job.tokenizer, window, job.limits
-                )
+                prepared = self._preparer.prepare(_wanted(job, self._spec, task, self._selection))
                 self._made[task.name] = PlannedResult(task, *prepared.keys, prepared.options, prepared)
             except Unsuited as refusal:
                 self._problems.add(refusal.prefixed(f"{job.checkpoint.label} cannot take {task.name}: "))
-                self._made[task.name] = None
+                self._made[task.name], self.has_refused = None, True
         return self._made[task.name]
+
+
+def _prompts_key(job: Job) -> Hashable:
+    """Jobs that have this in common have the same tasks, prompts and results to come."""
+    tokenizer = job.tokenizer
+    window = window_of(job.arguments, job.facts)
+    return id(job.checkpoint.spec), tokenizer.key, tokenizer.add_bos_token, window, job.limits
+
+
+def _wanted(job: Job, spec: TaskSpec, task: Task, selection: Selection) -> Wanted:
+    options, window = task_options(job.checkpoint.spec, spec), window_of(job.arguments, job.facts)
+    return Wanted(task, selection.definitions[id(task)], options, job.tokenizer, window, job.limits)
 
 
 def _plan_group(group: Group, members: Sequence[PlannedResult]) -> PlannedResult:
@@ -190,12 +237,14 @@ def _plan_group(group: Group, members: Sequence[PlannedResult]) -> PlannedResult
     return PlannedResult(group, *keys, options, members=tuple(members))
 
 
-def _with_engines(jobs: Sequence[Job], can_run_vllm: Callable[[], bool], problems: Problems) -> list[Job]:
-    """Returns the jobs whose engine takes their arguments."""
+def _with_engines(
+    jobs: Sequence[Job], can_run_vllm: Callable[[], bool], problems: Problems, guess: int | None = None
+) -> list[Job]:
+    """Returns the jobs whose engine takes their arguments. A `guess` stands for their longest request."""
     chosen = []
     for job in jobs:
         name = engine_name(job.checkpoint, job.needs_transformers, can_run_vllm)
-        longest = max(planned.prepared.longest for planned in job.results if planned.prepared)
+        longest = guess or max(planned.prepared.longest for planned in job.results if planned.prepared)
         try:
             job.choose_engine(name, longest)
             chosen.append(job)

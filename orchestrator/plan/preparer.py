@@ -4,21 +4,23 @@ import contextlib
 import dataclasses
 import glob
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent import futures
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from evalsweep.orchestrator.checkpoints.headers import Header, ReadGguf, ReadIrpa
 from evalsweep.orchestrator.checkpoints.layout import Layout
+from evalsweep.orchestrator.forks import CallFailed
 from evalsweep.orchestrator.plan import scoring_files
 from evalsweep.orchestrator.plan.corrections import TEKKEN
 from evalsweep.orchestrator.plan.engine_choice import Arguments
 from evalsweep.orchestrator.plan.limits import Limits
-from evalsweep.orchestrator.plan.prepare import REVISION, Prepare, Prepared
+from evalsweep.orchestrator.plan.prepare import REVISION, Preparation, Prepare, Prepared
 from evalsweep.orchestrator.plan.probe import Facts, Probe, TokenizerSource
 from evalsweep.orchestrator.store import parquet, results, shards
 from evalsweep.orchestrator.store.memory import Memory
-from evalsweep.orchestrator.task_process import Call, CallFailed, TaskProcess
+from evalsweep.orchestrator.task_process import Call, Reply, TaskProcess
 from evalsweep.tasks.catalog import is_user_defined
 from evalsweep.tasks.definitions import Task
 from evalsweep.tasks.errors import InputError, Unsuited
@@ -29,6 +31,37 @@ from evalsweep.workers.checkpoint.files import Digest, File, stamp
 from evalsweep.workers.devices import version
 
 T = TypeVar("T")
+
+_ANNOUNCE_SECONDS = 5
+
+
+class Wanted(NamedTuple):
+    """Names a task, with all that its samples depend on."""
+
+    task: Task
+    definition: str
+    options: Options
+    tokenizer: TokenizerSource
+    window: int
+    limits: Limits
+
+    @property
+    def identity(self) -> Hashable:
+        tokenizer = self.tokenizer
+        return id(self.task), repr(self.options), tokenizer.key, tokenizer.add_bos_token, self.window, self.limits
+
+    @property
+    def source(self) -> Hashable:
+        """The tasks of one source, such as MMLU's subjects, are all but sure to work if one of them does."""
+        task = self.task
+        is_its_own = is_user_defined(task) or "custom_dataset" in task.config
+        return self.tokenizer.key, id(task) if is_its_own else repr(task.config.get("dataset_path"))
+
+
+class _Begun(NamedTuple):
+    reply: Reply[Preparation]
+    time_ns: int
+    is_first_of_source: bool
 
 
 class Preparer:
@@ -49,9 +82,11 @@ class Preparer:
         self._process = process
         self._data_dir = data_dir.absolute() if data_dir else None
         self._announce = announce
+        self._announced_at = 0.0
         self._force = force
         self._facts: dict[str, Facts] = {}
-        self._prepared: dict[tuple[Any, ...], Prepared | Unsuited] = {}
+        self._begun: dict[Hashable, _Begun | Prepared] = {}
+        self._prepared: dict[Hashable, Prepared | Unsuited] = {}
 
     def facts(
         self, layout: Layout, digests: Mapping[str, Digest], arguments: Arguments
@@ -87,14 +122,53 @@ class Preparer:
             self._memory.remember(key, remembered)
         return Header(**remembered)
 
-    def prepare(
-        self, task: Task, definition: str, options: Options, tokenizer: TokenizerSource, window: int, limits: Limits
-    ) -> Prepared:
-        """Raises `Unsuited` if this tokenizer or window cannot take the task, and `InputError` if none could."""
-        seen = (id(task), repr(options), tokenizer.key, tokenizer.add_bos_token, window, limits)
-        if seen not in self._prepared:
+    def begin(self, tasks: Sequence[Wanted]) -> None:
+        """Starts to prepare those that are not remembered, side by side. One task of each source comes first."""
+        new: dict[Hashable, Wanted] = {}
+        for wanted in tasks:
+            if not any(wanted.identity in known for known in (new, self._begun, self._prepared)):
+                if remembered := self._recall(wanted):
+                    self._begun[wanted.identity] = remembered
+                else:
+                    new[wanted.identity] = wanted
+        firsts = {wanted.source: identity for identity, wanted in reversed(new.items())}.values()
+        for identity in sorted(new, key=lambda identity: identity not in firsts):
+            task, definition, options, tokenizer, window, limits = new[identity]
             call = Prepare(task, definition, options, tokenizer, window, self._data_dir, self._store, limits)
-            found = self._recall_or_prepare(call)
+            now = time.time_ns()
+            self._begun[identity] = _Begun(self._process.submit(call), now, identity in firsts)
+        if new:
+            first, *others = dict.fromkeys(wanted.task.name for wanted in new.values())
+            self._announce(f"preparing {first}" + (f" and {len(others):,} more" if others else ""))
+            self._announced_at = time.monotonic()
+
+    def await_checks(self) -> int | None:
+        """Waits until the first samples of each source are prepared, and returns the tokens of the longest so far.
+
+        Returns None if a task has failed by then, or if nothing is left to prepare.
+        """
+        begun = [entry for entry in self._begun.values() if isinstance(entry, _Begun)]
+        longest = [entry.longest for entry in self._begun.values() if isinstance(entry, Prepared)]
+        for reply in (entry.reply for entry in begun if entry.is_first_of_source):
+            futures.wait([reply, reply.note], return_when=futures.FIRST_COMPLETED)
+            if reply.done() and reply.exception():
+                return None
+        for reply in (entry.reply for entry in begun):
+            if not reply.done():
+                longest.append(reply.note.result() if reply.note.done() else 0)
+            elif not reply.exception() and (prepared := reply.result().prepared):
+                longest.append(prepared.longest)
+            else:
+                return None
+        return None if all(entry.reply.done() for entry in begun) else max(longest)
+
+    def prepare(self, wanted: Wanted) -> Prepared:
+        """Raises `Unsuited` if this tokenizer or window cannot take the task, and `InputError` if none could."""
+        task, seen = wanted.task, wanted.identity
+        if seen not in self._prepared:
+            self.begin([wanted])
+            begun = self._begun.pop(seen)
+            found = begun if isinstance(begun, Prepared) else self._finish(wanted, begun)
             if isinstance(found, Prepared) and scoring_files.may_have(task):
                 found = dataclasses.replace(found, scoring_files=self._scoring_files(task, found))
             self._prepared[seen] = found
@@ -111,40 +185,45 @@ class Preparer:
                 scoring_files.remember(self._memory, task, paths)
         return scoring_files.hashes(paths or (), self._memory)
 
-    def _recall_or_prepare(self, call: Prepare) -> Prepared | Unsuited:
-        task, tokenizer = call.task, call.tokenizer
+    def _key(self, wanted: Wanted) -> list[Any]:
+        task, tokenizer = wanted.task, wanted.tokenizer
         places = [self._data_dir, task.folder, task.config.get("dataset_path"), task.config.get("dataset_kwargs")]
-        key = [
+        return [
             Prepared.__slots__,
             REVISION,
             version("lm_eval"),
-            call.definition,
+            wanted.definition,
             task.config.get("num_fewshot"),
             repr(places),
-            dataclasses.asdict(call.options),
-            [tokenizer.key, tokenizer.add_bos_token, call.window, repr(call.limits)],
+            dataclasses.asdict(wanted.options),
+            [tokenizer.key, tokenizer.add_bos_token, wanted.window, repr(wanted.limits)],
         ]
+
+    def _recall(self, wanted: Wanted) -> Prepared | None:
         # Such code can read its data in ways that cannot be watched.
-        opaque = is_user_defined(task) and task.config.keys() & {"custom_dataset", "class"}
-        remembered = None if self._force or opaque else self._memory.recall(key)
-        if remembered and self._still_valid(remembered):
-            return Prepared(**remembered["prepared"])
-        self._announce(f"preparing {task.name}")
-        started = time.time_ns()
-        preparation = self._run(call, f"{task.name} could not be prepared")
+        opaque = wanted.task.config.keys() & {"custom_dataset", "class"} and is_user_defined(wanted.task)
+        remembered = None if self._force or opaque else self._memory.recall(self._key(wanted))
+        return Prepared(**remembered["prepared"]) if remembered and self._still_valid(remembered) else None
+
+    def _finish(self, wanted: Wanted, begun: _Begun) -> Prepared | Unsuited:
+        if not begun.reply.done() and time.monotonic() - self._announced_at > _ANNOUNCE_SECONDS:
+            left = sum(isinstance(entry, _Begun) and not entry.reply.done() for entry in self._begun.values())
+            self._announce(f"preparing {wanted.task.name}" + (f" and {left:,} more" if left else ""))
+            self._announced_at = time.monotonic()
+        preparation = self._result(begun.reply, f"{wanted.task.name} could not be prepared")
         if preparation.prepared is None:
             assert preparation.refusal
             return preparation.refusal
         files = self._digests(preparation.patterns)
         # A file that changed meanwhile may have been read in its old state.
-        if files is not None and all(file.stamp[2] < started for file in files.values()):
+        if files is not None and all(file.stamp[2] < begun.time_ns for file in files.values()):
             remembered = {
                 "prepared": dataclasses.asdict(preparation.prepared),
                 "patterns": preparation.patterns,
                 "files": {name: file.sha256 for name, file in files.items()},
                 "hub": [[repo, revision, _cached_commit(repo, revision)] for repo, revision in preparation.hub],
             }
-            self._memory.remember(key, remembered)
+            self._memory.remember(self._key(wanted), remembered)
         return preparation.prepared
 
     def _still_valid(self, remembered: Mapping[str, Any]) -> bool:
@@ -165,8 +244,11 @@ class Preparer:
         return None
 
     def _run(self, call: Call[T], failure: str) -> T:
+        return self._result(self._process.submit(call), failure)
+
+    def _result(self, reply: Reply[T], failure: str) -> T:
         try:
-            return self._process.submit(call).result()
+            return reply.result()
         except CallFailed as error:
             raise InputError(f"{failure} ({error}).", f"The log {self._process.log} has the details.") from None
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from evalsweep.orchestrator.forks import forked
 from evalsweep.orchestrator.plan import corrections
-from evalsweep.orchestrator.task_process import forked
 from evalsweep.tasks.errors import InputError, summarise
 from evalsweep.workers.checkpoint import files, positions
 from evalsweep.workers.checkpoint.config import MISTRAL_CONFIG, changes_rope, load_config, needs_vllm

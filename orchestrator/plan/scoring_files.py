@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from evalsweep.orchestrator.forks import forked
 from evalsweep.orchestrator.store import records, sealed, shards
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.store.records import Record
-from evalsweep.orchestrator.task_process import forked
 from evalsweep.tasks.catalog import is_user_defined
 from evalsweep.tasks.definitions import Task
 from evalsweep.tasks.errors import InputError

@@ -6,18 +6,19 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from evalsweep.orchestrator.forks import CallFailed
 from evalsweep.orchestrator.outcome import Problems
 from evalsweep.orchestrator.plan import scoring_files
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult
 from evalsweep.orchestrator.plan.pending import has_names_of
 from evalsweep.orchestrator.plan.prepare import group_keys
-from evalsweep.orchestrator.scoring.scorer import Scored, ScoreGroup, ScoreTask, Sealed, WarmScorer
+from evalsweep.orchestrator.scoring.scorer import Scored, ScoreGroup, ScoreTask, Scoring, Sealed, WarmScorer
 from evalsweep.orchestrator.store import records, results
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.store.records import Record
 from evalsweep.orchestrator.store.responses import Scope
-from evalsweep.orchestrator.task_process import Call, CallFailed, TaskProcess
+from evalsweep.orchestrator.task_process import TaskProcess
 from evalsweep.tasks.definitions import Group, Task
 from evalsweep.tasks.errors import HUB_CODE_REMEDY, InputError, needs_hub_code
 
@@ -158,7 +159,7 @@ class Recorder:
                 job_results.averaged.add(planned)
                 self._submit(job_results, planned, ScoreGroup(planned.task, members, self._timeout))
 
-    def _submit(self, job_results: JobResults, planned: PlannedResult, call: Call[Any]) -> None:
+    def _submit(self, job_results: JobResults, planned: PlannedResult, call: Scoring[Any]) -> None:
         job_results.scoring += 1
         future = self._process.submit(call)
         future.add_done_callback(lambda _: self._deliver(ScoringEnded(job_results, planned, future)))

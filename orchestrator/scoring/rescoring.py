@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from evalsweep.orchestrator.forks import CallFailed
 from evalsweep.orchestrator.outcome import Problems
 from evalsweep.orchestrator.plan import scoring_files
 from evalsweep.orchestrator.plan.prepare import code_of, group_keys, task_hash, variant
 from evalsweep.orchestrator.plan.scoring_files import covering
-from evalsweep.orchestrator.scoring.scorer import Scored, ScoreGroup, score_in_time, score_watched
+from evalsweep.orchestrator.scoring.scorer import Scored, ScoreGroup, Scoring, score_watched
 from evalsweep.orchestrator.store import records, results, sealed
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.store.records import Record
-from evalsweep.orchestrator.task_process import CallFailed, TaskProcess
+from evalsweep.orchestrator.task_process import TaskProcess
 from evalsweep.orchestrator.text import label
 from evalsweep.tasks.catalog import is_user_defined
 from evalsweep.tasks.definitions import Group, Task
@@ -138,7 +139,7 @@ def _series(row: Any) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, slots=True)
-class RescoreTask:
+class RescoreTask(Scoring[tuple[str, Record | None, list[str]]]):
     store: Path
     task: Task
     old: Record
@@ -148,11 +149,12 @@ class RescoreTask:
     """The task is known to read these when it is scored. If that is unknown, it is scored to find out."""
     timeout: float
 
-    def run(self) -> tuple[str, Record | None, list[str]]:
-        """Returns the present task hash, the new result if there is one, and the files that scoring reads."""
-        return score_in_time(self.timeout, self.task.name, self._rescore)
+    @property
+    def scorer(self) -> str:
+        return self.task.name
 
-    def _rescore(self) -> tuple[str, Record | None, list[str]]:
+    def in_fork(self, scratch: Path, tell: Callable[[Any], None]) -> tuple[str, Record | None, list[str]]:
+        """Returns the present task hash, the new result if there is one, and the files that scoring reads."""
         old, options, paths = self.old, self.old.result["options"], self.scoring_paths
         samples, responses = scoring_files.stored_answers(self.store, old)
         code, side_files = self._code(thaw(samples[0].doc), samples[0].requests[0].prompt)

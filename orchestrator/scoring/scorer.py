@@ -6,17 +6,18 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
+from evalsweep.orchestrator.forks import ForkedCall, TimedOut
 from evalsweep.orchestrator.plan import scoring_files
 from evalsweep.orchestrator.plan.prepare import Prepared
 from evalsweep.orchestrator.store import sealed, shards
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.records import Record, new_name
-from evalsweep.orchestrator.store.responses import Scope, read_responses
-from evalsweep.orchestrator.task_process import TimedOut, forked
+from evalsweep.orchestrator.store.responses import Scope, batches_of, by_key, read_responses
 from evalsweep.tasks import reasoning
-from evalsweep.tasks.definitions import Group, Task
+from evalsweep.tasks.catalog import is_user_defined
+from evalsweep.tasks.definitions import Function, Group, Task, walk
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Response
 from evalsweep.tasks.samples import Sample
@@ -26,6 +27,7 @@ from evalsweep.workers.checkpoint.files import File, digest_file
 T = TypeVar("T")
 
 _MOST_TIMEOUTS = 2
+_TIMEOUT_REMEDY = "Its responses are kept. Mend its scorer or raise --score-timeout, and run again."
 _timeouts: Counter[str] = Counter()
 
 
@@ -50,20 +52,39 @@ class WarmScorer:
         import evalsweep.tasks.harness.scoring  # noqa: F401
 
 
-def score_in_time(timeout: float, task: str, score: Callable[[], T]) -> T:
-    """Runs a scorer in a fork. They run one at a time, so one that never returns is not tried on every checkpoint."""
-    remedy = "Its responses are kept. Mend its scorer or raise --score-timeout, and run again."
-    if _timeouts[task] >= _MOST_TIMEOUTS:
-        raise InputError(f"its scorer timed out on {_MOST_TIMEOUTS} checkpoints in a row.", remedy)
-    WarmScorer().run()
-    try:
-        # Task modules keep state, and some register filters under the same name.
-        scored = forked(lambda _: score(), timeout)
-    except TimedOut as error:
-        _timeouts[task] += 1
-        raise InputError(f"{error}.", remedy) from None
-    del _timeouts[task]
-    return scored
+class Scoring(ForkedCall[T]):
+    """Runs a scorer within its `timeout`. One that never returns is not tried on every checkpoint."""
+
+    __slots__ = ()
+    timeout: float
+
+    @property
+    def scorer(self) -> str:
+        """Its timeouts are counted under this name."""
+        raise NotImplementedError
+
+    @property
+    def time_limit(self) -> float:
+        return self.timeout
+
+    def before_fork(self) -> None:
+        if _timeouts[self.scorer] >= _MOST_TIMEOUTS:
+            raise InputError(f"its scorer timed out on {_MOST_TIMEOUTS} checkpoints in a row.", _TIMEOUT_REMEDY)
+        WarmScorer().run()
+
+    def after_fork(self, reply: T | Exception) -> T | Exception:
+        if isinstance(reply, TimedOut):
+            _timeouts[self.scorer] += 1
+            return InputError(f"{reply}.", _TIMEOUT_REMEDY)
+        del _timeouts[self.scorer]
+        return reply
+
+
+def _has_code(config: Any) -> bool:
+    """A task's modules may keep state, and some register filters under the same name."""
+    functions: list[Function] = []
+    walk(config, Function, functions.append)
+    return bool(functions)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,26 +113,37 @@ def score_watched(
 
 
 @dataclass(frozen=True, slots=True)
-class ScoreTask:
+class ScoreTask(Scoring[Sealed]):
     store: Path
     scope: Scope
     task: Task
     prepared: Prepared
     blank: Record
     timeout: float
+    answers: list[bytes] | None = None
+    """On another node, which has no database, these Arrow streams are its responses."""
 
-    def run(self) -> Sealed:
-        return score_in_time(self.timeout, self.prepared.task_hash, self._score)
+    @property
+    def scorer(self) -> str:
+        return self.prepared.task_hash
 
-    def _score(self) -> Sealed:
+    @property
+    def leaves_no_state(self) -> bool:
+        return not _has_code(self.task.config) and not self.runs_alone
+
+    @property
+    def runs_alone(self) -> bool:
+        """A model's programs have a time limit, which they must not miss for want of a core."""
+        return bool(self.task.config.get("unsafe_code"))
+
+    def in_fork(self, scratch: Path, tell: Callable[[Any], None]) -> Sealed:
         prepared = self.prepared
         edited = any(digest_file(File(path)).sha256 != known for path, known in prepared.side_files.items())
         if edited or self.task.digest() != prepared.definition:
             raise InputError("its code was changed during the run")
         rows = [row for shard in prepared.shards for row in shards.read_samples(self.store, shard)]
-        with contextlib.closing(Database(self.store)) as database:
-            by_key = read_responses(database, self.scope, {key for _, keys in rows for key in keys}, prepared.shards)
-        samples, responses = [sample for sample, _ in rows], [[by_key[key] for key in keys] for _, keys in rows]
+        found = self._responses({key for _, keys in rows for key in keys})
+        samples, responses = [sample for sample, _ in rows], [[found[key] for key in keys] for _, keys in rows]
         scores, marks, read = score_watched(
             self.task, prepared.options, (samples, responses), prepared.side_files, prepared.scoring_files
         )
@@ -126,6 +158,33 @@ class ScoreTask:
         return Sealed(
             record, list(read), None if scores_all else unexpected_reasoning(self.task.name, samples, responses)
         )
+
+    def _responses(self, keys: set[str]) -> dict[str, Response]:
+        if self.answers is not None:
+            return by_key(self.answers)
+        with contextlib.closing(Database(self.store)) as database:
+            return read_responses(database, self.scope, keys, self.prepared.shards)
+
+    # The methods from here on let another node run it. See `helpers.Portable`.
+
+    @property
+    def is_portable(self) -> bool:
+        """A user's own code may read anything of this machine."""
+        return not (
+            self.runs_alone or self.prepared.side_files or (_has_code(self.task.config) and is_user_defined(self.task))
+        )
+
+    def packed(self) -> tuple[Self, dict[str, Path]]:
+        with contextlib.closing(Database(self.store)) as database:
+            answers = batches_of(database, self.scope, self.prepared.shards)
+        files = {str(shards.path(Path("store"), name)): shards.path(self.store, name) for name in self.prepared.shards}
+        return replace(self, answers=answers), files
+
+    def moved_to(self, folder: Path) -> Self:
+        return replace(self, store=folder / "store")
+
+    def brought_back(self, result: Sealed, folder: Path) -> Sealed:
+        return result
 
 
 def unexpected_reasoning(task: str, samples: Sequence[Sample], responses: Sequence[Sequence[Response]]) -> str | None:
@@ -147,15 +206,20 @@ def unexpected_reasoning(task: str, samples: Sequence[Sample], responses: Sequen
 
 
 @dataclass(frozen=True, slots=True)
-class ScoreGroup:
+class ScoreGroup(Scoring[Scored]):
     group: Group
     members: Mapping[str, Scored]
     timeout: float
 
-    def run(self) -> Scored:
-        return score_in_time(self.timeout, self.group.digest(), self._score)
+    @property
+    def scorer(self) -> str:
+        return self.group.name
 
-    def _score(self) -> Scored:
+    @property
+    def leaves_no_state(self) -> bool:
+        return not _has_code(self.group.aggregation)
+
+    def in_fork(self, scratch: Path, tell: Callable[[Any], None]) -> Scored:
         from evalsweep.tasks.harness.scoring import score_group
 
         members: Sequence[Scored] = list(self.members.values())

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from evalsweep.orchestrator.forks import CallFailed
 from evalsweep.orchestrator.plan import precision
 from evalsweep.orchestrator.plan.engine_choice import engine_name, window_of
 from evalsweep.orchestrator.plan.inspection import Inspector
@@ -17,7 +18,7 @@ from evalsweep.orchestrator.plan.selection import Candidate
 from evalsweep.orchestrator.single.calls import Generate, LoadEngine, RenderPrompt, Reply
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
-from evalsweep.orchestrator.task_process import Call, CallFailed, TaskProcess
+from evalsweep.orchestrator.task_process import Call, TaskProcess
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Request
 from evalsweep.workers import devices

@@ -65,14 +65,22 @@ def read_keys(database: Database, scope: Scope) -> list[Any]:
     return [chunk for table in _all_tables(database, scope, ["key"]) for chunk in table["key"].chunks]
 
 
+def batches_of(database: Database, scope: Scope, shards: Sequence[str]) -> list[bytes]:
+    """Returns the journal's responses to these shards, as Arrow streams."""
+    query = f"SELECT responses FROM journal WHERE {IN_SCOPE} AND shard {among('shards')} ORDER BY id"
+    return database.column(query, scope._asdict() | {"shards": shards})
+
+
+def by_key(streams: Iterable[bytes]) -> dict[str, Response]:
+    return {response.key: response for stream in streams for response in batches.responses(batches.unpack(stream))}
+
+
 def read_responses(database: Database, scope: Scope, keys: set[str], shards: Sequence[str]) -> dict[str, Response]:
     """Returns a response to each of the requests with these keys, which are those of the shards."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    query = f"SELECT responses FROM journal WHERE {IN_SCOPE} AND shard {among('shards')} ORDER BY id"
-    own = map(batches.unpack, database.column(query, scope._asdict() | {"shards": shards}))
-    found = {response.key: response for table in own for response in batches.responses(table)}
+    found = by_key(batches_of(database, scope, shards))
     # The rest were answered for another task, or for this one with other options.
     if missing := keys - found.keys():
         wanted = pa.array(missing, pa.string())

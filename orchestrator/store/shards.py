@@ -22,22 +22,22 @@ def path(store: Path, shard: str) -> Path:
     return store / "shards" / shard[:2] / f"{shard}.parquet"
 
 
-def write(store: Path, samples: Iterable[tuple[Sample, Sequence[int]]]) -> list[str]:
-    """Takes each sample with the tokens of its requests. A sample is never split between shards."""
+def write(store: Path, samples: Iterable[tuple[Sample, Sequence[str], Sequence[int]]]) -> list[str]:
+    """Takes each sample with the keys and the tokens of its requests. A sample is never split between shards."""
     shards = []
     rows: list[tuple[Any, ...]] = []
     size = 0
-    for sample, tokens in samples:
+    for sample, keys, tokens in samples:
         weight = len(sample.doc) + sum(len(request.prompt) + len(request.continuation) for request in sample.requests)
         if rows and size + weight > SHARD_BYTES:
             shards.append(_write(store, rows))
             rows, size = [], 0
         size += weight
-        for place, (request, count) in enumerate(zip(sample.requests, tokens, strict=True)):
+        for place, (request, key, count) in enumerate(zip(sample.requests, keys, tokens, strict=True)):
             frozen = (None, None) if place else (sample.doc, sample.target)
             sampling = json.dumps(request.sampling.changed()) if request.sampling else None
             fields = (request.kind, request.prompt, request.continuation, sampling, request.seed, request.repeat)
-            rows.append((request.key(), sample.doc_id, *frozen, count, *fields, request.window))
+            rows.append((key, sample.doc_id, *frozen, count, *fields, request.window))
     return [*shards, _write(store, rows)]
 
 

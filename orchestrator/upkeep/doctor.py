@@ -9,10 +9,11 @@ from typing import Literal, NamedTuple
 
 from evalsweep.orchestrator import versions
 from evalsweep.orchestrator.cluster import Cluster
+from evalsweep.orchestrator.forks import CallFailed
 from evalsweep.orchestrator.store import parquet, records, results, runs, shards, upkeep
 from evalsweep.orchestrator.store.database import Database, check_sqlite
 from evalsweep.orchestrator.store.mounts import mount_of
-from evalsweep.orchestrator.task_process import CallFailed, TaskProcess
+from evalsweep.orchestrator.task_process import TaskProcess
 from evalsweep.orchestrator.text import listed, size
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers import devices

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, signature
 from evalsweep.orchestrator.checkpoints.layout import CONFIGS, TOKENIZER
+from evalsweep.orchestrator.forks import CallFailed
 from evalsweep.orchestrator.store import copies
 from evalsweep.orchestrator.store.database import Database
-from evalsweep.orchestrator.task_process import CallFailed, TaskProcess
+from evalsweep.orchestrator.task_process import TaskProcess
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.keys import digest
 from evalsweep.workers.process.child import die_with_parent

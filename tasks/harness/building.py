@@ -1,5 +1,6 @@
 """Builds lm-eval's task objects from our definitions."""
 
+import functools
 import inspect
 import random
 import sys
@@ -7,12 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from lm_eval import utils
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import _import_func_in_yml
 
 from evalsweep.tasks.definitions import Function, Task, walk
 from evalsweep.tasks.harness import needles, programs
 from evalsweep.tasks.options import DEFAULT_SEEDS, Seeds
+
+# lm-eval compiles a template each time that it fills it in, which is nine tenths of its time for writing prompts.
+utils.env.from_string = functools.lru_cache(1024)(utils.env.from_string)
 
 
 def seed_like_harness(seeds: Seeds = DEFAULT_SEEDS) -> None:

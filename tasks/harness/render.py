@@ -1,20 +1,24 @@
 """Has lm-eval write a task's prompts, and freezes them."""
 
+import contextlib
 import glob
 import hashlib
+import itertools
 import math
 import sys
+import tempfile
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import datasets
+import scipy.io  # noqa: F401 - `datasets` imports it on its first load, which every fork would wait for.
 
 from evalsweep.tasks import unused_options
 from evalsweep.tasks.catalog import is_user_defined
-from evalsweep.tasks.definitions import Task
+from evalsweep.tasks.definitions import Function, Task
 from evalsweep.tasks.errors import HUB_CODE_REMEDY, InputError, Unsuited, needs_hub_code, summarise
 from evalsweep.tasks.harness import building, ruler, scorer_check
 from evalsweep.tasks.harness.data import Sources, redirect, side_files
@@ -25,10 +29,13 @@ from evalsweep.tasks.questions import conversations, documents
 from evalsweep.tasks.requests import Request
 from evalsweep.tasks.samples import Sample, freeze
 
+_DOCS_AT_ONCE = 8
+_BATCH_CHARACTERS = 1 << 21
+_SPOOL_BYTES = 32 << 20
+
 
 @dataclass(frozen=True, slots=True)
 class Rendered:
-    samples: list[Sample]
     options: dict[str, Any]
     """These options had an effect. The task's defaults are filled in."""
     data: str
@@ -40,15 +47,80 @@ class Rendered:
     """It says of each flag or metric that has no effect why that is."""
 
 
-def render(task: Task, options: Options, model: ModelInterface, data_dir: Path | None, scratch: Path) -> Rendered:
-    """Renders a task. Fork first, since task modules keep random generators and register filters on import."""
-    sources = redirect(data_dir, scratch, watch_files=is_user_defined(task))
-    before = set(sys.modules)
+class Rendering:
+    """Yields a task's samples in batches, so that a large task is never held whole. Afterwards it has its `result`.
+
+    Fork first, since task modules keep random generators and register filters on import.
+    """
+
+    result: Rendered
+
+    def __init__(
+        self, task: Task, options: Options, model: ModelInterface, data_dir: Path | None, scratch: Path
+    ) -> None:
+        self._task = task
+        self._options = options
+        self._model = model
+        self._data_dir = data_dir
+        self._scratch = scratch
+
+    def __iter__(self) -> Iterator[list[Sample]]:
+        task = self._task
+        sources = redirect(self._data_dir, self._scratch, watch_files=is_user_defined(task))
+        imported_by_others = set(sys.modules)
+        with _explained(task):
+            for samples in self._render(sources):
+                opened, imported = set(sources.opened), set(sys.modules)
+                yield samples
+                # What the caller has opened or imported meanwhile is not the task's doing.
+                sources.opened &= opened
+                imported_by_others |= sys.modules.keys() - imported
+            if is_user_defined(task):
+                sources.side_files = side_files(sources, task.folder, sys.modules.keys() - imported_by_others)
+        self.result = replace(self.result, sources=replace(sources, opened=set(sources.opened)))
+
+    def _render(self, sources: Sources) -> Iterator[list[Sample]]:
+        task, options, length = self._task, self._options, length_of(self._task)
+        builder = ruler.Builder(length, options.limit, self._model, self._data_dir, sources) if length else None
+        built = _build(task, options, builder, sources)
+        left_out = scorer_check.check(built)
+        shots = _shots(built, options)
+        built.set_config(key="num_fewshot", value=shots)
+        built.set_fewshot_seed(seed=options.prompt_seeds[3])
+        used = hashlib.sha256()
+        if shots:
+            _watch_examples(built, shots, used.update)
+        prompting = Prompting(task, built.OUTPUT_TYPE, options, self._model)
+        total = len(built.task_docs if hasattr(built, "task_docs") else built.eval_docs)
+        limit = None if builder else options.limit
+        if limit is not None and limit < 1:
+            limit = math.ceil(len(built.eval_docs) * limit)
+        taken, first = 0, None
+        # The hash has all the examples, and then all the documents.
+        with tempfile.SpooledTemporaryFile(_SPOOL_BYTES, dir=str(self._scratch)) as docs:
+            for samples in _batches(_samples(task, built, limit, options, prompting)):
+                taken, first = taken + len(samples), first or samples[0]
+                for sample in samples:
+                    (docs.write if shots else used.update)(sample.doc.encode())
+                yield samples
+            docs.seek(0)
+            data = hashlib.file_digest(docs, lambda: used).hexdigest()
+        assert first
+        if builder:
+            taken, total, data = builder.wanted, ruler.SAMPLES, builder.data
+        effective = _effective(options, prompting, first, shots, taken if taken < total else None, length)
+        unused = dict(unused_options.find(options, effective))
+        unused |= {f"the metric {name}": f"lm-eval has none such for {built.OUTPUT_TYPE} tasks" for name in left_out}
+        if ignored := prompting.ignored_by_model():
+            unused |= {unused_options.flag_of(name, options): reason for name, reason in ignored.items()}
+            effective[IGNORED] = {name: effective.pop(name) for name in ignored}
+        self.result = Rendered(effective, data, total, sources, unused)
+
+
+@contextlib.contextmanager
+def _explained(task: Task) -> Iterator[None]:
     try:
-        rendered = _render(task, options, model, data_dir, sources)
-        if is_user_defined(task):
-            sources.side_files = side_files(sources, task.folder, sys.modules.keys() - before)
-        return rendered
+        yield
     except Unsuited:
         raise
     except InputError as error:
@@ -71,38 +143,11 @@ def render(task: Task, options: Options, model: ModelInterface, data_dir: Path |
         ) from error
 
 
-def _render(task: Task, options: Options, model: ModelInterface, data_dir: Path | None, sources: Sources) -> Rendered:
-    length = length_of(task)
-    builder = ruler.Builder(length, options.limit, model, data_dir, sources) if length else None
-    built = _build(task, options, builder, sources)
-    left_out = scorer_check.check(built)
-    shots = _shots(built, options)
-    built.set_config(key="num_fewshot", value=shots)
-    built.set_fewshot_seed(seed=options.prompt_seeds[3])
-    used = hashlib.sha256()
-    if shots:
-        _watch_examples(built, shots, used.update)
-    prompting = Prompting(task, built.OUTPUT_TYPE, options, model)
-    total = len(built.task_docs if hasattr(built, "task_docs") else built.eval_docs)
-    limit = None if builder else options.limit
-    if limit is not None and limit < 1:
-        limit = math.ceil(len(built.eval_docs) * limit)
-    built.build_all_requests(
-        limit=limit,
-        system_instruction=options.system,
-        apply_chat_template=prompting.chat,
-        fewshot_as_multiturn=prompting.chat,
-        chat_template=prompting.template,
-    )
-    samples = _freeze(built, options, prompting)
-    for sample in samples:
-        used.update(sample.doc.encode())
-
-    taken, data = len(samples), used.hexdigest()
-    if builder:
-        taken, total, data = builder.wanted, ruler.SAMPLES, builder.data
+def _effective(
+    options: Options, prompting: Prompting, first: Sample, shots: int, limit: int | None, length: int | None
+) -> dict[str, Any]:
     effective = {"fewshot": shots if prompting.has_prompt else None, **prompting.effective()}
-    if generation := next((request for request in samples[0].requests if request.sampling), None):
+    if generation := next((request for request in first.requests if request.sampling), None):
         assert generation.sampling
         changed = generation.sampling.changed()
         effective |= {
@@ -111,17 +156,43 @@ def _render(task: Task, options: Options, model: ModelInterface, data_dir: Path 
             "repeats": options.repeats if options.repeats > 1 else None,
         }
     effective |= {
-        "limit": taken if taken < total else None,
+        "limit": limit,
         "length": length,
         "prompt_seeds": None if options.prompt_seeds == DEFAULT_SEEDS else list(options.prompt_seeds),
     }
-    effective = {name: value for name, value in effective.items() if value is not None}
-    unused = dict(unused_options.find(options, effective))
-    unused |= {f"the metric {name}": f"lm-eval has none such for {built.OUTPUT_TYPE} tasks" for name in left_out}
-    if ignored := prompting.ignored_by_model():
-        unused |= {unused_options.flag_of(name, options): reason for name, reason in ignored.items()}
-        effective[IGNORED] = {name: effective.pop(name) for name in ignored}
-    return Rendered(samples, effective, data, total, sources, unused)
+    return {name: value for name, value in effective.items() if value is not None}
+
+
+def _samples(task: Task, built: Any, limit: float | None, options: Options, prompting: Prompting) -> Iterator[Sample]:
+    """Has lm-eval write the prompts a few documents at a time, wherever that is sure to give the same ones."""
+    settings: dict[str, Any] = {"system_instruction": options.system, "chat_template": prompting.template}
+    settings |= {"apply_chat_template": prompting.chat, "fewshot_as_multiturn": prompting.chat}
+    target = task.config.get("doc_to_target")
+    # A target or a transform that draws random numbers would shift those of the later prompts.
+    may_differ = "class" in task.config or isinstance(target, Function) or "random" in str(target)
+    data = getattr(built, "task_docs", None)
+    if may_differ or not isinstance(data, datasets.Dataset) or data.format["type"]:
+        built.build_all_requests(limit=limit, **settings)
+        yield from _freeze(built, options, prompting)
+        return
+    docs = built.doc_iterator(limit=limit)
+    while some := list(itertools.islice(docs, _DOCS_AT_ONCE)):
+        built.doc_iterator = lambda **_: some
+        built.build_all_requests(**settings)
+        yield from _freeze(built, options, prompting)
+
+
+def _batches(samples: Iterator[Sample]) -> Iterator[list[Sample]]:
+    batch: list[Sample] = []
+    size = 0
+    for sample in samples:
+        batch.append(sample)
+        # The constant stands for all that a short request holds beside its text.
+        if (size := size + sum(len(request.prompt) + 100 for request in sample.requests)) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _build(task: Task, options: Options, builder: ruler.Builder | None, sources: Sources) -> Any:

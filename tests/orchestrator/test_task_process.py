@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from evalsweep.orchestrator.task_process import CallFailed, TaskProcess
+from evalsweep.orchestrator.forks import CallFailed
+from evalsweep.orchestrator.task_process import TaskProcess
 from support.user import is_running, wait_for
 
 GET_PID = SimpleNamespace(run=os.getpid)

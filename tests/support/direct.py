@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from evalsweep.orchestrator.task_process import forked
+from evalsweep.orchestrator.forks import forked
 from evalsweep.tasks.catalog import Catalog
 from evalsweep.tasks.errors import Unsuited
 from evalsweep.tasks.harness.lengths import at_lengths
-from evalsweep.tasks.harness.render import render
+from evalsweep.tasks.harness.render import Rendering
 from evalsweep.tasks.harness.scoring import score_task
 from evalsweep.tasks.options import Options
 from evalsweep.tasks.prompting import ModelInterface
@@ -92,13 +92,13 @@ class Asked:
 
         def work(scratch):
             try:
-                return render(self.task, Options(**options), interface, mirror, scratch)
+                rendering = Rendering(self.task, Options(**options), interface, mirror, scratch)
+                return [sample for batch in rendering for sample in batch], rendering.result
             except Unsuited as refusal:
                 return str(refusal)
 
         found = forked(work, 120)
-        self.refusal, self.rendered = (found, None) if isinstance(found, str) else (None, found)
-        self.samples = self.rendered and self.rendered.samples
+        self.refusal, self.samples, self.rendered = (found, None, None) if isinstance(found, str) else (None, *found)
 
     def score(self, *texts):
         """Takes each sample's responses. One that ends in "..." ran out of its budget."""

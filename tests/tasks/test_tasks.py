@@ -139,9 +139,9 @@ def test_average_that_leaves_out_a_member_says_so():
         return Scored([Score(metric, "none", 0.5, 0.1, 10, True)], 0, 0)
 
     group = Group("both", (), [{"metric": "acc"}])
-    assert ScoreGroup(group, {"a": scored("acc"), "b": scored("acc")}, 60).run().caveat is None
-    assert "lack it, such as b" in ScoreGroup(group, {"a": scored("acc"), "b": scored("f1")}, 60).run().caveat
-    assert "has no average" in ScoreGroup(group, {"b": scored("f1")}, 60).run().caveat
+    assert ScoreGroup(group, {"a": scored("acc"), "b": scored("acc")}, 60).in_fork(None, None).caveat is None
+    assert "lack it, such as b" in ScoreGroup(group, {"a": scored("acc"), "b": scored("f1")}, 60).in_fork(None, None).caveat
+    assert "has no average" in ScoreGroup(group, {"b": scored("f1")}, 60).in_fork(None, None).caveat
 
 
 def test_frozen_document_keeps_its_types_and_order():

@@ -13,10 +13,24 @@ from urllib.parse import urlsplit
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers import devices
 from evalsweep.workers.errors import explain
-from evalsweep.workers.messages import Arrange, Arranged, Command, Connect, Demand, Event, Notice, Survey, Surveyed
+from evalsweep.workers.messages import (
+    Arrange,
+    Arranged,
+    Command,
+    Connect,
+    Demand,
+    EndHelper,
+    Errand,
+    Event,
+    Notice,
+    StartHelpers,
+    Survey,
+    Surveyed,
+)
 from evalsweep.workers.placement import Node, Placement, place
 from evalsweep.workers.pool import embedded, teardown
 from evalsweep.workers.pool.demand import Placeholders
+from evalsweep.workers.pool.helpers import HelperActors
 from evalsweep.workers.pool.shards import SharedShards
 from evalsweep.workers.pool.slot import STOP_SECONDS, RayWorker, Slot, run_on
 from evalsweep.workers.pool.threads import JOB_CONFIG, users_threads
@@ -36,6 +50,7 @@ class Pool:
         self._sending = threading.Lock()
         self._slots: dict[int, Slot] = {}
         self._shards = SharedShards(_put)
+        self._helpers = HelperActors(_living, self.report)
         self._embedded = False
         self._worker_env = NO_TELEMETRY | {"TQDM_DISABLE": "1"}
         self._placement: Placement | None = None
@@ -48,7 +63,9 @@ class Pool:
         with self._sending, contextlib.suppress(OSError):
             self._connection.send(event)
 
-    def handle(self, message: Connect | Survey | Arrange | Demand | Command) -> None:
+    def handle(
+        self, message: Connect | Survey | Arrange | Demand | StartHelpers | Errand | EndHelper | Command
+    ) -> None:
         match message:
             case Connect(address, patience):
                 if address:
@@ -67,6 +84,8 @@ class Pool:
                     threading.Thread(target=self._follow_nodes, args=(gpus_each,), daemon=True).start()
             case Demand(workers):
                 self._demand = workers
+            case StartHelpers() | Errand() | EndHelper():
+                self._helpers.handle(message)
             case _:
                 assert self._arrangement
                 if message.worker not in self._slots:

@@ -186,7 +186,7 @@ class Slot:
         for command in commands:
             if isinstance(command, Hash):
                 self._hashing[command.job] = command
-            needs_process = isinstance(command, Load) and not command.swap and self._engine
+            needs_process = isinstance(command, Load) and not (command.swap or command.keep) and self._engine
             if isinstance(command, Release) or (needs_process and engine_class(self._engine).needs_fresh_process):
                 self.stop()
                 accepted = list(self._hashing.values())
