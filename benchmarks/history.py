@@ -38,7 +38,7 @@ def fill(store, count):
         for n in range(SAMPLES)
     ]
     task = {"definition": "", "data": None, "prompting": None, "total": SAMPLES, "members": []}
-    task["shards"] = shards.write(store, ((sample, sample.keys(), [1]) for sample in samples))
+    task["shards"] = shards.write(store, ((sample, sample.request_keys(), [1]) for sample in samples))
     files = []
     for number in range(50):
         right = [int(chance.random() < 0.3 + number / 100) for _ in samples]

@@ -8,6 +8,7 @@ from pathlib import Path
 import against_lm_eval
 import engine_thread
 import history
+import large_cluster
 import long_context
 import mmlu
 import overhead
@@ -31,6 +32,7 @@ BENCHMARKS = {
     "long-prompts": overhead.long_prompts,
     "history": history.queries,
     "simulation": simulation.report,
+    "large-cluster": large_cluster.report,
 }
 
 

@@ -5,7 +5,8 @@ import itertools
 import random
 from collections import deque
 
-from evalsweep.orchestrator.scheduler.scheduler import Load, Open, PendingRequest, Scheduler, Send
+from evalsweep.orchestrator.scheduler.queue import Costs, singly
+from evalsweep.orchestrator.scheduler.scheduler import Load, Open, Scheduler, Send
 
 WORKERS, CHECKPOINTS, LOAD = 64, 100, 217.0
 # A step of the engine takes STEP, plus a cost per answer that it extends and per prompt token that it reads.
@@ -31,7 +32,7 @@ class Engine:
         self.waiting, self.running, self.steps, self.spare = deque(), [], 0, 0.0
 
     def advance(self, seconds):
-        """Returns the keys that finish."""
+        """Returns the numbers of the requests that finish."""
         finished = []
         self.spare += seconds
         while self.spare > 0 and (self.waiting or self.running):
@@ -62,28 +63,26 @@ def sweep(jobs, *, history):
             for action in scheduler.schedule():
                 match action:
                     case Open(job):
-                        requests = [
-                            PendingRequest(str(n), "", n, n, prompt + min(budget, 512))
-                            for n, (prompt, _, budget) in enumerate(jobs[job])
+                        tokens = [
+                            0,
+                            *itertools.accumulate(prompt + min(budget, 512) for prompt, _, budget in jobs[job]),
                         ]
-                        if history:
-                            requests.sort(key=lambda request, lengths=jobs[job]: lengths[request.row][1] < 3000)
-                        scheduler.opened(job, requests)
+                        numbers = range(len(jobs[job]))
+                        order = sorted(numbers, key=lambda n, job=job: history and jobs[job][n][1] < 3000)
+                        scheduler.opened(job, singly(order), Costs(tokens, tokens, numbers))
                         opening = True
                     case Load(worker, job):
                         # A worker finishes a load that is no longer wanted before it begins the next.
                         loading[worker] = max(now, loading.get(worker, 0)) + LOAD
                         engines[worker] = job, Engine()
                     case Send(worker, job, requests):
-                        engines[worker][1].waiting += (
-                            (request.key, *jobs[job][request.row][:2]) for request in requests
-                        )
+                        engines[worker][1].waiting += ((n, *jobs[job][n][:2]) for n in itertools.chain(*requests))
         now += TICK
         for worker, (job, engine) in engines.items():
             if scheduler.job_of(worker) != job:
                 continue
             if worker not in loading:
-                if scheduler.answered(worker, engine.advance(TICK), TICK):
+                if scheduler.answered(worker, singly(engine.advance(TICK)), TICK):
                     scheduler.close(job)
             elif loading[worker] <= now:
                 del loading[worker]

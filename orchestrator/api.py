@@ -156,7 +156,7 @@ class Run:
         for part in (self._cluster, self._process, self._converter):
             self._resources.callback(part.close)
         if address and mode == "run":
-            helpers = Helpers(self._process, self._cluster, WarmScorer(), lambda text: self._events.put(Notice(text)))
+            helpers = Helpers(self._process, self._cluster, WarmScorer(), self._display.notice)
             self._resources.callback(helpers.close)
 
     def _plan(self, candidates: list[Candidate], *, will_run: bool = False) -> list[Job]:

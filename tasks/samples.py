@@ -20,7 +20,7 @@ class Sample:
     requests: tuple[Request, ...]
     """They are in the order that the task's scorer expects. The repeats of a request follow it."""
 
-    def keys(self) -> list[str]:
+    def request_keys(self) -> list[str]:
         return [request.key() for request in self.requests]
 
 

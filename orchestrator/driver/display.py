@@ -60,11 +60,16 @@ class Display:
             has_computed = job.number in self._printed_stages or job.meter.tokens_computed
             if job.stage in (Stage.LOADING, Stage.RUNNING) and (changed or due):
                 self._print(", ".join(filter(None, [f"{printable(job.label)}: {job.stage}", *_figures(job.meter)])))
+            elif job.stage is Stage.SCORING and changed:
+                self._print(f"{printable(job.label)}: scoring, {_scored([job])}")
             elif job.stage is Stage.DONE and changed and has_computed:
                 self._print(f"{printable(job.label)}: done")
             else:
                 continue
             self._printed_stages[job.number] = job.stage
+            self._last_line = time.monotonic()
+        if due and (scoring := [job for job in jobs if job.stage is Stage.SCORING]):
+            self._print(f"scoring {len(scoring):,} checkpoint(s), {_scored(scoring)}")
             self._last_line = time.monotonic()
 
     def _print(self, text: str) -> None:
@@ -93,6 +98,15 @@ def _figures(meter: Meter) -> list[str]:
     ]
 
 
+def _results(jobs: Sequence[JobState]) -> tuple[int, int]:
+    """Counts the results that are stored, and all that are wanted."""
+    return sum(len(job.results.ids) for job in jobs), sum(len(job.job.results) for job in jobs)
+
+
+def _scored(jobs: Sequence[JobState]) -> str:
+    return "{:,}/{:,} results".format(*_results(jobs))
+
+
 def _table(jobs: Sequence[JobState]) -> "RenderableType":
     from rich.console import Group
     from rich.progress_bar import ProgressBar
@@ -103,11 +117,12 @@ def _table(jobs: Sequence[JobState]) -> "RenderableType":
     table = Table.grid(Column(overflow="fold"), Column(no_wrap=True), Column(), *figures, padding=(0, 1))
     active = [job for job in jobs if job.stage in (Stage.HASHING, Stage.LOADING, Stage.RUNNING, Stage.SCORING)]
     for job in jobs if len(jobs) <= _MOST_ROWS else active[:_MOST_ROWS]:
-        count, *rates = _figures(job.meter)
-        bar = ProgressBar(job.meter.total, job.meter.done, width=12)
+        count, *rates = [_scored([job])] if job.stage is Stage.SCORING else _figures(job.meter)
+        done, total = _results([job]) if job.stage is Stage.SCORING else (job.meter.done, job.meter.total)
+        bar = ProgressBar(total, done, width=12)
         table.add_row(Text(printable(job.label)), job.stage, bar, count.removesuffix(" requests"), *rates)
     finished = sum(job.has_ended for job in jobs)
-    summary = f"{finished} of {len(jobs)} checkpoints finished" if jobs else "waiting for a checkpoint"
+    summary = f"{finished} of {len(jobs)} checkpoints finished, {_scored(jobs)}" if jobs else "waiting for a checkpoint"
     if rate := sum(job.meter.rates().answered for job in jobs):
         summary += f", about {duration(sum(job.meter.tokens_left for job in jobs) / rate)} left"
     return Group(table, Text(summary, style="dim"))

@@ -168,7 +168,7 @@ class ActiveJobs:
         for state in self.at(Stage.SCORING):
             if state.results.scoring:
                 continue
-            state.enter(Stage.FAILED if state.meter.failed else Stage.DONE)
+            state.enter(Stage.DONE if state.results.are_complete else Stage.FAILED)
             del self._unended[state.number]
             if state.results.stored_keys:
                 responses.trim_journal(self._database, responses.Scope(*state.job.response_keys, self._since))

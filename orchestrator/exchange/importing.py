@@ -223,7 +223,8 @@ class Importer:
         record = dataclasses.replace(record, name=name)
         if logged:
             names = shards.write(
-                self._store, ((entry.sample, entry.sample.keys(), [0] * len(entry.responses)) for entry in logged)
+                self._store,
+                ((entry.sample, entry.sample.request_keys(), [0] * len(entry.responses)) for entry in logged),
             )
             scores = record.scores
             # lighteval writes no count where a limit was set, and lm-eval none for one of RULER's lengths.

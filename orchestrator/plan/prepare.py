@@ -92,7 +92,7 @@ class _Tally:
 
     def add(self, sample: Sample) -> list[str]:
         """Returns the keys of the sample's requests."""
-        keys = sample.keys()
+        keys = sample.request_keys()
         self._frozen.update(canonical([sample.doc_id, sample.doc, sample.target, keys]))
         self.requests += len(keys)
         self.truncated += any(request.truncated for request in sample.requests)

@@ -35,10 +35,11 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def running(node_env=()):
+def running(node_env=(), python_path=()):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
         env = os.environ | dict(node_env) | head_environment(Path(scratch))
-        env |= {"PYTHONPATH": str(PLUGINS), "CUDA_VISIBLE_DEVICES": "0,1,2,3", "RAY_TMPDIR": scratch}
+        env |= {"PYTHONPATH": os.pathsep.join(map(str, [*python_path, PLUGINS]))}
+        env |= {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "RAY_TMPDIR": scratch}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, __file__], env=env, start_new_session=True, **pipes) as process:
             try:

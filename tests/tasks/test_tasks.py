@@ -140,7 +140,10 @@ def test_average_that_leaves_out_a_member_says_so():
 
     group = Group("both", (), [{"metric": "acc"}])
     assert ScoreGroup(group, {"a": scored("acc"), "b": scored("acc")}, 60).in_fork(None, None).caveat is None
-    assert "lack it, such as b" in ScoreGroup(group, {"a": scored("acc"), "b": scored("f1")}, 60).in_fork(None, None).caveat
+    assert (
+        "lack it, such as b"
+        in ScoreGroup(group, {"a": scored("acc"), "b": scored("f1")}, 60).in_fork(None, None).caveat
+    )
     assert "has no average" in ScoreGroup(group, {"b": scored("f1")}, 60).in_fork(None, None).caveat
 
 

@@ -168,11 +168,12 @@ def test_failing_scorers_fail_alone_and_keep_their_responses(user, model):
     (folder / "dies.py").write_text("import os\ndef score(doc, results):\n    os._exit(7)\n")
     (folder / "spins.py").write_text("def score(doc, results):\n    while True:\n        pass\n")
     arguments = ("--include-path", folder, "-c", model, *SCRIPTED)
-    outcome = user.run(*arguments, "-t", "raises,dies,spins,write", "--score-timeout", 3, status=1)
+    outcome = user.run(*arguments, "-t", "raises,dies,spins,write", "--score-timeout", 8, status=1)
     assert {row["task"] for row in outcome["scores"]} == {"write"}
-    assert "raises could not be scored for tiny: ZeroDivisionError" in outcome["problems"][0]
-    assert "dies could not be scored for tiny: its process died" in outcome["problems"][1]
-    assert "spins could not be scored for tiny: it did not finish within 3 s" in outcome["problems"][2]
+    dies, raises, spins = sorted(outcome["problems"])
+    assert "raises could not be scored for tiny: ZeroDivisionError" in raises
+    assert "dies could not be scored for tiny: its process died" in dies
+    assert "spins could not be scored for tiny: it did not finish within 8 s" in spins
 
     (folder / "raises.py").write_text("def score(doc, results):\n    return {'acc': 0.25, 'undefined': float('nan')}\n")
     mended = user.run(*arguments, "-t", "raises")

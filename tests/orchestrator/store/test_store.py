@@ -49,7 +49,7 @@ def test_shards_are_bounded_in_bytes_and_keep_samples_whole(tmp_path, monkeypatc
     monkeypatch.setattr(shards, "SHARD_BYTES", 1000)
     sampled = Request("generate_until", "Q", sampling=Sampling(5, ("\n",), 0.5), seed=-3, repeat=1, window=9)
     samples = [Sample(n, "{}", "0", (Request("loglikelihood", str(n) * 300, "a"), sampled)) for n in range(7)]
-    names = shards.write(tmp_path, [(sample, sample.keys(), [3, 4]) for sample in samples])
+    names = shards.write(tmp_path, [(sample, sample.request_keys(), [3, 4]) for sample in samples])
     read = [[sample for sample, _ in shards.read_samples(tmp_path, name)] for name in names]
     assert read == [samples[:3], samples[3:6], samples[6:]]
 

@@ -17,6 +17,7 @@ from evalsweep.tasks.requests import Response
 from evalsweep.workers.engines.base import Engine
 
 ARGUMENTS = {
+    "capacity": "how many tokens it takes at a time",
     "children": "a file for the ids of a child and a grandchild process that it starts",
     "crash_on": "raise at a request whose prompt and continuation hold this text",
     "delay": "seconds per request",
@@ -28,6 +29,7 @@ ARGUMENTS = {
     "gpus": "how many a worker takes",
     "hang_on_load": "never finish loading",
     "hang_once": "a marker file; hang after ten requests, holding the GIL",
+    "loads": "a file for a line per start",
     "long_on": "give a long answer to a prompt that holds this text",
     "nan_on": "give NaN for a prompt that holds this text",
     "no_swap": "fail every swap",
@@ -47,7 +49,10 @@ class Scripted(Engine):
 
     def __init__(self, folder, settings, sink):
         self.arguments, self.sink, self.queue, self.answered = settings.arguments, sink, deque(), 0
-        self.shrink = settings.shrink
+        self.shrink, self.capacity = settings.shrink, self.arguments.get("capacity", self.capacity)
+        if "loads" in self.arguments:
+            with Path(self.arguments["loads"]).open("a") as loads:
+                loads.write(json.dumps({"window": settings.window}) + "\n")
         if self.first_time("first_worker_is_broken"):
             raise MemoryError("another program has this GPU")
         if self.arguments.get("refuse_on_raylet") == os.getppid():
