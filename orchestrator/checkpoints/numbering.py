@@ -1,5 +1,6 @@
 """Reads what a checkpoint's name says of its place in the training, such as `stage2-step1000-tokens4B`."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ class Numbering:
         return None if number is None or number % 1 or number >= 2**63 else int(number)
 
 
+@functools.lru_cache(4096)
 def read(name: str, pattern: str | None = None) -> Numbering:
     """Reads a folder's or a revision's name. The user's pattern, where it matches, replaces our own forms."""
     if pattern and (match := _expression(pattern).fullmatch(name)):

@@ -5,6 +5,7 @@ of this package (`tasks.py` is a short example), list it in `COMMANDS` below, an
 inside the function, since every module here is loaded for `--help`.
 """
 
+import gc
 import os
 import sys
 from typing import Any
@@ -98,3 +99,5 @@ def main() -> None:
         # The reader, such as `head`, has what it wants. Python would complain again on flushing at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    finally:
+        gc.freeze()  # Python would otherwise collect all that was imported, on its way out.

@@ -16,6 +16,7 @@ from evalsweep.orchestrator.plan.preparer import Preparer
 from evalsweep.orchestrator.plan.probe import Facts, TokenizerSource
 from evalsweep.orchestrator.plan.selection import Candidate
 from evalsweep.orchestrator.plan.serving import Servers
+from evalsweep.orchestrator.plan.tensors import SavedTensors
 from evalsweep.orchestrator.store import results
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
@@ -23,7 +24,7 @@ from evalsweep.orchestrator.text import relative
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.keys import digest
 from evalsweep.workers.checkpoint.files import Digest
-from evalsweep.workers.checkpoint.weights import check_adapter, check_filled, tensor_sizes, wrapper_of
+from evalsweep.workers.checkpoint.weights import check_adapter
 from evalsweep.workers.engines.llamacpp import BINARY
 from evalsweep.workers.engines.servers.served import KOBOLD, LLAMA, Served
 
@@ -35,6 +36,7 @@ class Inspector:
     def __init__(self, database: Database, preparer: Preparer, notice: Callable[[str], None]) -> None:
         self._database = database
         self._memory = Memory(database)
+        self._tensors = SavedTensors(self._memory)
         self._hub = Hub(self._memory, notice)
         self._preparer = preparer
         self._servers = Servers(database, notice)
@@ -50,18 +52,21 @@ class Inspector:
         serving = self._servers.find(checkpoint, arguments.engine_args) if is_served else None
         layout = find_layout(checkpoint, self._hub, trust_remote_code=arguments.trust_remote_code)
         # Weights on the hub are checked when they have been downloaded.
-        local = [Path(file.path) for file in layout.weights.values() if not file.repo and checkpoint.kind == "folder"]
-        sizes = tensor_sizes(local) if local else None
-        digests = self._memory.known_digests(layout.large) | self._memory.digest(layout.small)
+        local = {name: file for name, file in layout.weights.items() if not file.repo and checkpoint.kind == "folder"}
+        digests = self._memory.known_digests(layout.large)
+        tensors = self._tensors.read(
+            [Path(file.path) for file in local.values()], is_hashed=local.keys() <= digests.keys()
+        )
+        digests |= self._memory.digest(layout.small)
         if layout.tokenizer:
             facts, tokenizer = self._preparer.facts(layout, digests, arguments)
         else:
             facts, tokenizer = Facts.blank(arguments.add_bos_token), TokenizerSource({}, "", False, None)
-        check_filled(sizes, facts.tensors, facts.prefix)
+        wrapper = self._tensors.check(tensors, facts)
         if layout.adapter and not facts.has_experts:
             check_adapter(layout.adapter.tensors, facts.tensors)
         job = Job(checkpoint, arguments, layout, digests, facts, tokenizer, serving)
-        job.wrapper = wrapper_of(sizes, facts.tensors, facts.prefix)
+        job.wrapper = wrapper
         header = None
         if checkpoint.kind == "gguf" or (checkpoint.kind == "irpa" and not serving):
             header = self._preparer.header(layout)
