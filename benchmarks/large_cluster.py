@@ -112,6 +112,8 @@ class Cluster:
         self.scheduler.grow(workers)
         self.driver, self.pool = Server(), Server()
         self.now, self.events, self.serials = 0.0, [], itertools.count()
+        self.uncommitted = 0.0
+        """The driver owes this much work on results, which it does between messages."""
         self.engines, self.loaded_at, self.replied = {}, {}, []
         rng, work = random.Random(0), CHECKPOINTS * self.requests / RATE
         self.losses = [rng.uniform(0, START + work / workers) for _ in range(round(LOST_SHARE * workers))]
@@ -126,8 +128,9 @@ class Cluster:
         heapq.heappush(self.events, (when, next(self.serials), event))
 
     def run(self):
-        """Returns the time of the last answer."""
+        """Returns the times of the last answer and of the last result."""
         while not self.scheduler.finished:
+            busy = self.driver.busy
             self.schedule()
             self.now += STEP
             while self.events and self.events[0][0] <= self.now:
@@ -136,7 +139,8 @@ class Cluster:
                     self.engines.get(worker) is details[0] and self.scheduler.job_of(worker) is not None
                 ):
                     handle(when, worker, *details)
-        return self.now
+            self.uncommitted = max(0, self.uncommitted - max(0, STEP - (self.driver.busy - busy)))
+        return self.now, self.now + self.uncommitted
 
     def schedule(self):
         started, opening = time.process_time(), True
@@ -161,16 +165,15 @@ class Cluster:
         self.replied = []
 
     def loaded(self, _, worker, engine, seconds):
-        self.scheduler.loaded(worker, CAPACITY, seconds)
+        self.scheduler.loaded(worker, CAPACITY, seconds, swapped=seconds == SWAP, can_swap=True)
         self.replied.append((worker, engine))
 
     def report(self, now, worker, engine):
         self.at(self.pool.serve(now, self.prices.pool_message), self.relayed, worker, engine, engine.collect(now))
 
     def relayed(self, now, worker, engine, answered):
-        results = sum(map(len, answered)) * self.results / self.requests
-        seconds = self.prices.driver_message + results * self.prices.driver_result
-        self.at(self.driver.serve(now, seconds), self.answered, worker, engine, answered)
+        self.at(self.driver.serve(now, self.prices.driver_message), self.answered, worker, engine, answered)
+        self.uncommitted += sum(map(len, answered)) * self.results / self.requests * self.prices.driver_result
 
     def answered(self, _, worker, engine, answered):
         self.replied.append((worker, engine))
@@ -183,17 +186,17 @@ class Cluster:
 
 
 def simulate(prices):
-    for suites, sizes in ((1, (64, 256, 1024)), (5, (256, 1024, 2048, 4096))):
-        for workers in sizes:
-            cluster = Cluster(workers, suites, prices)
-            seconds = cluster.run()
-            driver, pool = (server.busy / (seconds - START) for server in (cluster.driver, cluster.pool))
-            print(
-                f"simulated: {workers:,} workers, {CHECKPOINTS:,} checkpoints of {cluster.requests:,} requests: "
-                f"{seconds:,.0f} s, {seconds / cluster.bound:.3f} times the bound; "
-                f"after the first load the driver is {driver:.0%} busy, and the pool {pool:.0%}",
-                flush=True,
-            )
+    for suites, workers in ((1, 64), (1, 256), (1, 1024), (5, 1024), (5, 2048), (5, 4096)):
+        cluster = Cluster(workers, suites, prices)
+        answered, scored = cluster.run()
+        driver, pool = (server.busy / (answered - START) for server in (cluster.driver, cluster.pool))
+        print(
+            f"simulated: {workers:,} workers, {CHECKPOINTS:,} checkpoints of {cluster.requests:,} requests: "
+            f"the last answer at {answered:,.0f} s, {answered / cluster.bound:.3f} times the bound of "
+            f"{cluster.bound:,.0f} s, and the last result at {scored:,.0f} s. "
+            f"Messages take {driver:.0%} of the driver's time after the first load, and {pool:.0%} of the pool's",
+            flush=True,
+        )
 
 
 def report(folder):

@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -172,7 +172,12 @@ def _without_alias(config: Config) -> Config:
 
 
 def is_user_defined(task: Task) -> bool:
-    return not task.folder.resolve().is_relative_to(harness_folder().resolve()) and task.folder != _BUILTIN
+    return _is_users(task.folder.absolute())
+
+
+@cache
+def _is_users(folder: Path) -> bool:
+    return not folder.resolve().is_relative_to(harness_folder().resolve()) and folder != _BUILTIN
 
 
 def check_supported(task: Task, *, allow_code_execution: bool = False) -> None:

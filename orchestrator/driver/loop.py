@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,7 @@ from evalsweep.workers.batches import Answers, size
 _TICK_SECONDS = 0.5
 _SUSPENSION_SECONDS = 900
 _SAVE_SECONDS = 0.2
+_COMMIT_SECONDS, _LAST_COMMIT_SECONDS = 0.02, 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +82,7 @@ class Driver:
         self._losses = Losses(self._scheduler, self._recovery, self._workers, run.progress, run.display.notice, run.log)
         self._unsaved: list[tuple[responses.Scope, Answers]] = []
         self._saved_at = 0.0
+        self._scored: deque[ScoringEnded] = deque()
         self._awaiting_reply: set[int] = set()
         self._indexes = indexes_of(run.database.folder)
         self._warm_scorer = functools.cache(run.recorder.warm)
@@ -96,20 +99,22 @@ class Driver:
                 self._carry_out_schedule()
                 if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
                     self._save_responses()
+                self._commit_scored(_COMMIT_SECONDS)
                 if self._scheduler.finished and not intake and not self.jobs.at(Stage.ELSEWHERE):
                     self._workers.release_idle(0)  # Their GPUs need not wait for the last scores.
                 if self.jobs.have_work:
                     self._had_work_at = time.monotonic()
                 elif not intake or (intake.is_over(self._had_work_at) and run.events.empty()):
                     return True
-                self._handle_events(_TICK_SECONDS / 2)
+                self._handle_events(0 if self._scored else _TICK_SECONDS / 2)
                 if time.monotonic() - self._ticked_at >= _TICK_SECONDS:
                     self._tick()
             self._handle_events(0)
+            self._commit_scored(_LAST_COMMIT_SECONDS)
         except _PoolStopped as error:
             run.problems.add(error, of_input=False)
             while self.jobs.are_being_scored and not run.signals.received:
-                if isinstance(event := run.events.get(), ScoringEnded):
+                if isinstance(event := self._scored.popleft() if self._scored else run.events.get(), ScoringEnded):
                     run.recorder.commit(event)
         finally:
             try:
@@ -156,7 +161,7 @@ class Driver:
     def _handle(self, event: object) -> None:
         match event:
             case ScoringEnded():
-                self._run.recorder.commit(event)
+                self._scored.append(event)
             case Admitted():
                 self._admit(event)
             case Rejected(error):
@@ -192,6 +197,12 @@ class Driver:
                 self._workers.forget(event.worker, event.serial)
                 if state and damage:
                     self._suffer(state, damage)
+
+    def _commit_scored(self, seconds: float) -> None:
+        """Commits results for about this long. However many there are, the workers' supply comes first."""
+        deadline = time.monotonic() + seconds
+        while self._scored and time.monotonic() < deadline:
+            self._run.recorder.commit(self._scored.popleft())
 
     def _tick(self) -> None:
         """Does what is due by the clock, rather than upon an event."""
@@ -292,7 +303,8 @@ class Driver:
     def _loaded(self, state: JobState, event: messages.Loaded) -> None:
         state.enter(Stage.RUNNING)
         state.faults.load_attempts = 0
-        self._scheduler.loaded(event.worker, event.capacity, event.seconds)
+        can_swap = self._sweep.swap and state.job.swap_key is not None
+        self._scheduler.loaded(event.worker, event.capacity, event.seconds, swapped=event.swapped, can_swap=can_swap)
         self._workers.loaded(event)
         self._progress.loaded(state, event, self._workers[event.worker].node)
 

@@ -59,6 +59,7 @@ class _Worker:
     on_trial: bool = False
     """While it holds suspect requests, nothing may be added to them."""
     last_load_seconds: float | None = None
+    can_swap: bool = False
 
     @property
     def usable(self) -> bool:
@@ -83,7 +84,7 @@ class Scheduler:
         self._postponed: dict[int, list[int]] = {}
         self._open: dict[int, JobQueue] = {}
         self._workers = [_Worker()]
-        self._longest_load = 0.0
+        self._longest_load = self._last_swap = 0.0
         self.nodes = 1
 
     @property
@@ -162,10 +163,14 @@ class Scheduler:
             if worker.job == job:
                 self._release(worker)
 
-    def loaded(self, number: int, capacity: int, seconds: float = 0) -> None:
-        self._workers[number].capacity = capacity
-        self._workers[number].last_load_seconds = seconds
+    def loaded(
+        self, number: int, capacity: int, seconds: float = 0, *, swapped: bool = False, can_swap: bool = False
+    ) -> None:
+        worker = self._workers[number]
+        worker.capacity, worker.last_load_seconds, worker.can_swap = capacity, seconds, can_swap
         self._longest_load = max(self._longest_load, seconds)
+        if swapped:
+            self._last_swap = seconds
 
     def answered(self, number: int, requests: Sequence[range], seconds: float = 0) -> bool:
         """Returns whether the worker's job has nothing left."""
@@ -259,7 +264,7 @@ class Scheduler:
         for number in idle:
             worker = self._workers[number]
             owner = holder if worker.next is None else worker
-            load_seconds = self._longest_load if worker.last_load_seconds is None else worker.last_load_seconds
+            load_seconds = self._load_seconds(worker)
             if unserved:
                 actions.append(self._assign(number, unserved.popleft()))
                 holder = holder or (worker if worker.next in self._hashed else None)
@@ -272,6 +277,12 @@ class Scheduler:
                 else:
                     actions.append(self._assign(number, job))
         return actions
+
+    def _load_seconds(self, worker: _Worker) -> float:
+        """Estimates the worker's next load. Until a swap has been timed, one is taken to be worth trying."""
+        if worker.can_swap:
+            return self._last_swap
+        return self._longest_load if worker.last_load_seconds is None else worker.last_load_seconds
 
     def _reserve(self, number: int) -> list[Hash]:
         """Give the worker a next job, and have it hashed while this one runs."""

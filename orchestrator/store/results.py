@@ -175,7 +175,8 @@ def add(database: Database, record: Record, run: int, shards: Sequence[str] = ()
         if shards:
             drop_from_journal(database, Scope(result["fingerprint"], result["engine_key"]), shards)
         if not outdated:
-            database.change(f"UPDATE results SET is_current = 0 WHERE {_IN_SERIES}", result)
+            series = {name: result[name] for name in _SERIES}
+            database.change(f"UPDATE results SET is_current = 0 WHERE {_IN_SERIES}", series)
         links = {"record": record.name, "is_current": not outdated, "run_id": run} | _link_file(database, record, run)
         added = database.insert("results", [result | links])
         main = main_score(record.scores) if record.scores else None

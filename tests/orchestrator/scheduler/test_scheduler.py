@@ -203,6 +203,19 @@ def test_idle_worker_joins_only_if_the_work_left_outweighs_the_load(load_seconds
     assert (Load(1, 0) in settle(scheduler, [104])) == joins
 
 
+def test_worker_that_can_swap_joins_although_its_first_load_was_long():
+    scheduler = Scheduler([0, 1], [0, 1])
+    scheduler.grow(2)
+    settle(scheduler, [104, 4])
+    for worker in (0, 1):
+        scheduler.loaded(worker, 40, 500, can_swap=True)
+    settle(scheduler, [104, 4])
+    for worker in (0, 1):
+        scheduler.answered(worker, [range(4)], seconds=4)
+    scheduler.close(1)
+    assert Load(1, 0) in settle(scheduler, [104, 4])
+
+
 def fail_loads(nodes, healthy=()):
     """Workers on these nodes take one job. Returns the nodes that failed before it was given up or loaded."""
     scheduler = Scheduler([0], [0])
