@@ -19,6 +19,7 @@ from evalsweep.orchestrator.driver.loop import Driver, RunContext
 from evalsweep.orchestrator.driver.progress import Progress
 from evalsweep.orchestrator.dry_run import fetch, preview
 from evalsweep.orchestrator.helpers import Helpers
+from evalsweep.orchestrator.history import scores
 from evalsweep.orchestrator.outcome import Outcome, Problems
 from evalsweep.orchestrator.plan import advice, renaming
 from evalsweep.orchestrator.plan.clashes import NameClash
@@ -30,7 +31,7 @@ from evalsweep.orchestrator.plan.selection import Candidate, Selection
 from evalsweep.orchestrator.scoring.recorder import Recorder
 from evalsweep.orchestrator.scoring.scorer import WarmScorer
 from evalsweep.orchestrator.signals import Interrupted, Signals
-from evalsweep.orchestrator.store import new_log, queries, results, runs, sightings, store_folder
+from evalsweep.orchestrator.store import new_log, renames, results, runs, sightings, store_folder
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.sweep.spec import Sweep
@@ -129,6 +130,7 @@ class Run:
         if has_store:
             garbage.finish_deleting(self._database)
             self._selection.known_paths.update(results.paths(self._database))
+            self._selection.renames = renames.read(self._store)
         candidates, errors = self._selection.find(
             lambda spec: staging.survivors(self._database, spec) if has_store else [], skip_clashes=watching
         )
@@ -237,7 +239,7 @@ class Run:
             outcome.seconds["total"] = time.monotonic() - self._started
             with contextlib.suppress(InputError):  # On a full disk, which the problems already tell of.
                 progress.save(outcome.status)
-        outcome.scores = queries.public(queries.scores_of(database, driver.jobs.result_ids()))
+        outcome.scores = scores.public(scores.of_results(database, driver.jobs.result_ids()))
         for text in advice.undefined_scores(outcome.scores):
             self._display.notice(text)
         if outcome.status == "incomplete" and problems.all_input and not outcome.requests.done:

@@ -1,4 +1,4 @@
-"""Reads spans of time, moments and ranges of steps, as flags and sweep files give them. Each raises `ValueError`."""
+"""Reads spans of time, moments, steps and tokens, as flags and sweep files give them. Each raises `ValueError`."""
 
 import datetime
 import re
@@ -31,3 +31,10 @@ def moment(value: Any, *, is_end: bool = False) -> float:
         return (datetime.datetime.fromisoformat(text) + datetime.timedelta(is_end and len(text) <= 10)).timestamp()
     except (ValueError, OverflowError):
         raise ValueError("give a date or a time, as in 2026-01-31 or 2026-01-31T14:00, or an age such as 7d") from None
+
+
+def tokens(value: Any) -> int:
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?(?:e\+?\d)?)([kmb]?)", re.sub("[_,]", "", str(value).lower()))
+    if not match or not 1 <= (count := float(match[1]) * {"k": 1e3, "m": 1e6, "b": 1e9}.get(match[2], 1)) < 1e12:
+        raise ValueError("give the tokens in one step, as in 4194304 or 4M")
+    return round(count)

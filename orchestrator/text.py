@@ -2,10 +2,13 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from evalsweep.tasks.options import BUDGETS, DEFAULT_BUDGET
+
+_ENDING = re.compile(r"^\D*$|(?<![a-z])(final|last|latest|best)(?![a-z])", re.IGNORECASE)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -35,7 +38,20 @@ def listed(names: Sequence[str], most: int = 5) -> str:
 
 def label(model: str, checkpoint: str, step: int | None) -> str:
     """Returns a checkpoint's name as queries give it."""
-    return model if checkpoint == model else f"{model}@{checkpoint if step is None else step}"
+    return model if checkpoint == model else f"{model}@{step if is_numbered(model, checkpoint, step) else checkpoint}"
+
+
+def is_numbered(model: str, checkpoint: str, step: int | None) -> bool:
+    """Tells whether a checkpoint is known by its step. A final save may have one, but shares it with another."""
+    return step is not None and checkpoint != model and (str(step) in checkpoint or not _ENDING.search(checkpoint))
+
+
+def amount(count: float) -> str:
+    """Writes tokens as 4.19M, and FLOPs as 2.5e+18."""
+    if count >= 1e15:
+        return f"{count:.3g}"
+    power = int(math.log10(max(float(f"{count:.3g}"), 1)) // 3)
+    return f"{count / 1000**power:.3g}{('', 'k', 'M', 'B', 'T', 'Q')[power]}"
 
 
 def duration(seconds: float) -> str:
@@ -53,11 +69,30 @@ def figure(value: float | None) -> str:
     return f"{value:.1f}" if abs(value) < 1e6 else f"{value:.3e}"
 
 
-def describe_options(options: Mapping[str, Any]) -> str:
+def spread(value: float | None, stderr: float | None, low: float | None, high: float | None) -> str:
+    """Returns ± the standard error, or the 95% interval where that would mislead, as it does at 0 of 40."""
+    if value is not None and low is not None and high is not None and low < high:
+        reach = 2 * (stderr or 0)
+        if not reach or value - reach < 0 <= low or high <= 1 < value + reach:
+            return f"[{figure(low)}, {figure(high)}]"
+    return "" if stderr is None else f"±{figure(stderr)}"
+
+
+def budget(options: Mapping[str, Any]) -> int | None:
+    """Returns the most tokens that an answer may have, or None for a task that writes none."""
+    settings = options.get("gen")
+    return None if settings is None else next((settings[name] for name in BUDGETS if name in settings), DEFAULT_BUDGET)
+
+
+def describe_options(options: Mapping[str, Any], also: Collection[str] = ()) -> str:
+    """`also` asks for the `budget`, and for `fewshot` even if it is 0."""
     if speed := options.get("speed"):
         settings = (f"{name}={value}" for name, value in speed.get("settings", {}).items())
         return ", ".join([f"{speed['prompt']} + {speed['answer']} tokens", *settings])
-    parts = [f"{options['fewshot']}-shot"] if options.get("fewshot") else []
+    shots = options.get("fewshot")
+    parts = [f"{shots}-shot"] if shots or (shots == 0 and "fewshot" in also) else []
+    if "budget" in also and budget(options):
+        parts.append(f"up to {budget(options)} tokens")
     parts += [name for name in ("chat", "system") if options.get(name)]
     if temperature := options.get("gen", {}).get("temperature"):
         parts.append(f"T={temperature:g}")

@@ -28,6 +28,7 @@ class Catalog:
         self.faults: list[InputError] = []
         """These say why files on the include paths could not be read."""
         self.notices: list[str] = []
+        self._further: dict[str, dict[str, list[Any]]] = {}
         self._user_entries: dict[str, Entry] = {}
         for path in include_paths:
             if not path.is_dir():
@@ -69,6 +70,12 @@ class Catalog:
             return [item for match in matches for item in self.resolve(prefix + match)]
         raise self._unknown(name)
 
+    def further_columns(self, task: Task | Group) -> dict[str, list[Any]] | None:
+        """Returns the columns of a file of questions that its documents lack, and None for any other task."""
+        if not isinstance(task, Task) or not task.setting("questions"):
+            return None
+        return self._further.get(task.config["dataset_kwargs"]["data_files"]["path"])
+
     def why_refused(self, name: str) -> str | None:
         """Returns why the task cannot be run, as far as its definition shows."""
         try:
@@ -101,6 +108,7 @@ class Catalog:
         file: dict[str, Any] = {"path": str(path), "columns": {}, "answers": None, "encoding": None, **reading}
         questions = documents.read(**file)
         self.notices += questions.notices
+        self._further[str(path.absolute())] = questions.further
         config = self._reader.read(_BUILTIN / f"_{questions.kind}.yaml")
         # Under the name of a benchmark, its scores would be taken for that one's.
         name = path.name if self._find(path.stem) else path.stem

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 
 
 def canonical(value: object) -> bytes:
@@ -11,3 +12,8 @@ def canonical(value: object) -> bytes:
 def digest(value: object) -> str:
     """Returns 128 bits of the SHA-256 of a JSON value."""
     return hashlib.sha256(canonical(value)).hexdigest()[:32]
+
+
+def group_variant(definition: str, variants: Iterable[str]) -> str:
+    """Returns a group's variant, from the hash of its definition and its tasks' variants."""
+    return digest([definition, sorted(variants)])

@@ -46,8 +46,8 @@ def as_shown(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 # These are in lm-eval's order of precedence.
-_BUDGETS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
-_DEFAULT_BUDGET = 256
+BUDGETS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+DEFAULT_BUDGET = 256
 _RANGES = {
     "temperature": (0.0, 100.0),
     "top_p": (1e-6, 1.0),
@@ -56,7 +56,7 @@ _RANGES = {
     "presence_penalty": (-2.0, 2.0),
     "frequency_penalty": (-2.0, 2.0),
 }
-_SETTINGS = {*_BUDGETS, *_RANGES, "top_k", "until", "do_sample", "skip_special_tokens", "num_beams"}
+_SETTINGS = {*BUDGETS, *_RANGES, "top_k", "until", "do_sample", "skip_special_tokens", "num_beams"}
 _SETTINGS |= {"default_max_gen_toks"}
 
 
@@ -77,7 +77,7 @@ def resolve_sampling(task: Mapping[str, Any], user: Mapping[str, Any]) -> Sampli
     if temperature > 0:
         names += ["top_p", "top_k", "min_p"]
     return Sampling(
-        max_tokens=merged.get("max_tokens", merged.get("default_max_gen_toks", _DEFAULT_BUDGET)),
+        max_tokens=merged.get("max_tokens", merged.get("default_max_gen_toks", DEFAULT_BUDGET)),
         stop=merged.get("until", ()),
         temperature=temperature,
         **{name: merged[name] for name in names if name in merged},
@@ -109,7 +109,7 @@ def check_gen(settings: Mapping[str, Any]) -> dict[str, Any]:
             if not all(isinstance(stop, str) for stop in stops):
                 raise InputError(f"until must be text or a list of texts, not {value!r}.", "Put each in quotes.")
             checked[name] = tuple(dict.fromkeys(stop for stop in stops if stop))
-    if budget := next((name for name in _BUDGETS if name in settings), None):
+    if budget := next((name for name in BUDGETS if name in settings), None):
         checked["max_tokens"] = _whole(budget, settings[budget], 1)
     return checked
 

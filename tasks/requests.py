@@ -94,6 +94,10 @@ class Response:
         return Response, (self.key, self.text, self.logprob, self.is_greedy, self.finish_reason, self.tokens)
 
 
+NOT_A_NUMBER = "the model's output is NaN"
+"""A `Failure` with this reason is a sign that the checkpoint has diverged."""
+
+
 @dataclass(frozen=True, slots=True)
 class Failure:
     """Says why a request has no usable response."""

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 
-from evalsweep.tasks.requests import Failure, Response, well_formed
+from evalsweep.tasks.requests import NOT_A_NUMBER, Failure, Response, well_formed
 from evalsweep.workers import batches
 from evalsweep.workers.messages import Event, Notice, Output
 
@@ -135,6 +135,8 @@ def _checked(outcome: Response | Failure) -> Response | Failure:
         return Failure(outcome.key, well_formed(outcome.reason))
     if outcome.text is not None:
         return dataclasses.replace(outcome, text=well_formed(outcome.text))
+    if outcome.logprob is not None and math.isnan(outcome.logprob):
+        return Failure(outcome.key, NOT_A_NUMBER)
     if outcome.logprob is None or not math.isfinite(outcome.logprob):
         return Failure(outcome.key, f"the log-probability is missing or not finite ({outcome.logprob})")
     return outcome

@@ -148,7 +148,7 @@ class Namer:
         if is_alone and could_be_a_model and (in_collection or not run.is_relative_to(root)):
             return Names(name, name, own.count("steps"), str(namesake))
         step, unit = neighbours.step(own), neighbours.unit
-        if "steps" not in own.counts and (saved := _saved_step(namesake)) is not None:
+        if "steps" not in own.counts and (saved := saved_step(namesake)) is not None:
             step, unit = saved, "steps"
         if in_collection and own.prefix:
             branch = neighbours.branch(own, with_stem=False)
@@ -181,7 +181,7 @@ def _side_models(steps: Iterable[Path]) -> set[str]:
     return names
 
 
-def _saved_step(folder: Path) -> int | None:
+def saved_step(folder: Path) -> int | None:
     """Returns the step that transformers' Trainer has written into the checkpoint, if it has."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         step = json.loads((folder / "trainer_state.json").read_bytes())["global_step"]

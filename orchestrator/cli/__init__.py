@@ -13,7 +13,20 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from evalsweep.orchestrator.cli import compare, exchange, lm_eval, query, rescore, run, single, tasks, upkeep, verify
+from evalsweep.orchestrator.cli import (
+    compare,
+    describe,
+    exchange,
+    lm_eval,
+    query,
+    rescore,
+    run,
+    single,
+    tasks,
+    trends,
+    upkeep,
+    verify,
+)
 from evalsweep.orchestrator.cli.options import Command
 from evalsweep.orchestrator.cli.output import print_error
 from evalsweep.tasks.errors import InputError
@@ -33,9 +46,12 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "samples": query.samples,
         "compare": compare.compare,
         "best": compare.best,
+        "changes": trends.changes,
+        "noise": trends.noise,
         "report": exchange.report,
         "sql": query.sql,
     },
+    "Say what the results are of": {"suite": describe.suite, "rename": describe.rename, "model": describe.model},
     "Move results in and out": {"import": exchange.import_, "export": exchange.export},
     "Try a checkpoint on an engine": {"generate": single.generate, "speed": single.speed, "verify": verify.verify},
     "Look after the machine and the store": {"doctor": upkeep.doctor, "gc": upkeep.gc},

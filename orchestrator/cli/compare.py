@@ -11,8 +11,7 @@ from typer import Argument, Option
 from evalsweep.orchestrator.cli import output
 from evalsweep.orchestrator.cli.filter_flags import takes_current, takes_measures
 from evalsweep.orchestrator.cli.options import Format, FormatOption, StoreOption
-from evalsweep.orchestrator.cli.output import Row, Table
-from evalsweep.orchestrator.text import describe_options, figure, labelled, listed, printable
+from evalsweep.orchestrator.text import labelled, listed, printable
 from evalsweep.tasks.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,6 +30,9 @@ def compare(
     against: Annotated[
         str | None, Option(metavar="previous|best", help="Take each task's baseline from the same model.")
     ] = None,
+    along: Annotated[
+        str | None, Option(metavar="step|tokens|flops", help="Compare two models wherever both have a checkpoint.")
+    ] = None,
     fail_on_regression: Annotated[
         bool, Option("--fail-on-regression", help="Exit with 3 if a task is significantly worse.")
     ] = False,
@@ -39,19 +41,41 @@ def compare(
     form: FormatOption = Format.table,
     store: StoreOption = None,
 ) -> None:
-    """Test each task's difference between two checkpoints, over the same documents."""
+    """Test each task's difference between two checkpoints or two runs, over the same documents."""
+    from evalsweep.orchestrator.cli import verdicts
+    from evalsweep.orchestrator.history import axes
+    from evalsweep.orchestrator.history.along import compare_runs
     from evalsweep.orchestrator.history.compare import compare as compare_checkpoints
     from evalsweep.orchestrator.history.rows import open_store
 
-    with open_store(store) as database:
-        comparison = compare_checkpoints(database, a, b, against, wanted, alpha=alpha, margin=margin)
-    output.print_rows(form, comparison.rows, lambda rows: _differences(rows, alpha))
-    output.print_notices(comparison.notices)
-    if fail_on_regression and (worse := [row["task"] for row in comparison.rows if row["regression"]]):
+    if along is None:
+        with open_store(store) as database:
+            comparison = compare_checkpoints(database, a, b, against, wanted, alpha=alpha, margin=margin)
+        output.print_rows(form, comparison.rows, lambda rows: verdicts.differences(rows, alpha))
+        output.print_notices(comparison.notices)
+        worse, undecided = [row["task"] for row in comparison.rows if row["regression"]], comparison.undecided
+    else:
+        axis = axes.named(along)
+        with open_store(store) as database:
+            of_runs = compare_runs(database, a, b, against, axis, wanted, alpha=alpha, margin=margin)
+        if form == Format.table:
+            print(printable(f"A is {a}, B is {b}"), end="\n\n")
+        output.print_rows(form, of_runs.rows, lambda rows: verdicts.along(rows, axis, alpha))
+        if form.is_for_people:
+            print()
+            output.print_table(form, verdicts.overall(of_runs.rows, alpha))
+        output.print_notices(of_runs.notices)
+        worse, undecided = [row["task"] for row in of_runs.rows if row["overall"]["regression"]], of_runs.undecided
+    if fail_on_regression:
+        _gate(list(dict.fromkeys(worse)), undecided)
+
+
+def _gate(worse: list[str], undecided: list[str]) -> None:
+    if worse:
         print(labelled("regression", f"{listed(worse)}."), file=sys.stderr)
         raise typer.Exit(3)
-    if fail_on_regression and comparison.undecided:
-        cause = f"{listed(comparison.undecided)} could not be tested."
+    if undecided:
+        cause = f"{listed(undecided)} could not be tested."
         output.print_error(InputError(cause, "Run it alike on both, or name others with -t."))
         raise typer.Exit(1)
 
@@ -64,81 +88,24 @@ def best(
     store: StoreOption = None,
 ) -> None:
     """Find the best checkpoint on a task or a mean of tasks, with those that cannot be told from it."""
+    from evalsweep.orchestrator.cli import verdicts
     from evalsweep.orchestrator.history.best import rank
     from evalsweep.orchestrator.history.rows import open_store
 
     with open_store(store) as database:
         ranking = rank(database, wanted, alpha)
     rows = ranking.rows
-    if form in (Format.table, Format.md):
+    if form.is_for_people:
         worse = [row for row in rows if not row["tied"]]
         rows = [row for row in rows if row["tied"] or row in worse[:_WORSE_SHOWN]]
         tasks = ranking.rows[0]["tasks"]
         title = printable(f"Mean of {listed(tasks, 8)}" if len(tasks) > 1 else tasks[0])
-        print(textwrap.fill(title, shutil.get_terminal_size().columns), end="\n\n")
+        comment = "% " * (form == Format.latex)
+        width = shutil.get_terminal_size().columns
+        print(textwrap.fill(title, width, initial_indent=comment, subsequent_indent=comment), end="\n\n")
         if len(worse) > _WORSE_SHOWN:
             ranking.notices.append(f"{len(worse) - _WORSE_SHOWN:,} more are worse.")
-    output.print_rows(form, rows, _ranking)
+    output.print_rows(form, rows, lambda rows: verdicts.ranking(rows, alpha))
+    if form.is_for_people and any(row["tied"] and row["p_holm"] is not None for row in rows[1:]):
+        output.print_line("What is not shown to be worse may still be, by as much as its interval allows.")
     output.print_notices(ranking.notices)
-
-
-def _signed(value: float) -> str:
-    return f"{'+' if value > 0 else ''}{figure(value)}"
-
-
-def _interval(row: Row) -> str:
-    return "" if row["low"] is None else f"{_signed(row['low'])} to {_signed(row['high'])}"
-
-
-def _p_value(p: float | None) -> str:
-    if p is None:
-        return ""
-    return "<0.001" if p < 0.001 else f"{p:.3f}"
-
-
-def _differences(rows: list[Row], alpha: float) -> Table:
-    from evalsweep.orchestrator.history.series import metric_name
-
-    cells = []
-    for row in rows:
-        options = describe_options(row["options"])
-        flips = "" if row["fixed"] is None else f"{row['fixed']:,} fixed, {row['broke']:,} broke"
-        reach = "" if row["detectable"] is None else f"could detect {figure(row['detectable'])}"
-        details = [metric_name(row), options, row["n"] and f"n {row['n']:,}", flips, reach, *row["notes"]]
-        cells.append(
-            {
-                "checkpoints": f"A is {row['a']}, B is {row['b']}",
-                "task": row["task"],
-                "A": figure(row["value_a"]),
-                "B": figure(row["value_b"]),
-                "B - A": _signed(row["difference"]),
-                f"{100 - 100 * alpha:g}% interval": _interval(row),
-                "p": _p_value(row["p_holm"]),
-                "B is": row["verdict"],
-                "details": "; ".join(filter(None, details)),
-            }
-        )
-    cells.sort(key=lambda cell: cell["checkpoints"])
-    return Table(cells, "checkpoints", right=list(cells[0])[2:7], wrapped=["task"], below="details")
-
-
-def _ranking(rows: list[Row]) -> Table:
-    def verdict(row: Row) -> str:
-        if row["rank"] == 1:
-            return "best"
-        tested = "tied" if row["tied"] else "worse"
-        word = "untested" if row["p_holm"] is None else tested
-        return word if row["paired"] else f"{word}, unpaired"
-
-    cells = [
-        {
-            "checkpoint": row["name"],
-            "score": figure(row["value"]) + ("" if row["stderr"] is None else f" ±{figure(row['stderr'])}"),
-            "to the best": _signed(row["difference"]) if row["rank"] > 1 else "",
-            "p": _p_value(row["p_holm"]),
-            "verdict": verdict(row),
-            "notes": listed(row["notes"], 2),
-        }
-        for row in rows
-    ]
-    return Table(cells, right=("score", "to the best", "p"), wrapped=("checkpoint", "notes"))

@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from evalsweep.orchestrator.cli import output
-from evalsweep.orchestrator.cli.filter_flags import takes_current, takes_filter
+from evalsweep.orchestrator.cli.filter_flags import takes_curves, takes_filter
 from evalsweep.orchestrator.cli.options import Format, FormatOption, StoreOption, TagOption, split_commas
 from evalsweep.orchestrator.cli.output import Row, Table
 from evalsweep.orchestrator.cli.sweep_flags import StepPattern
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from evalsweep.orchestrator.store.filter import Filter
 
 
-@takes_current
+@takes_curves
 def report(
     wanted: "Filter",
     target: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write it.")] = Path("report.html"),
@@ -45,7 +45,7 @@ def import_(
         Argument(metavar="PATH...", help="Result files of lm-eval or lighteval, folders of them, or stores."),
     ],
     model: Annotated[
-        str | None, Option(metavar="NAME", help="The model of other tools' results. Default: the one they name.")
+        str | None, Option(metavar="NAME", help="The model of these results. Default: the one they name.")
     ] = None,
     step_pattern: StepPattern = None,
     tag: TagOption = None,
@@ -95,10 +95,10 @@ def export(
         raise InputError("--to sends the current scores.", "Leave out -o, --format, --samples and --all.")
     with open_store(store) as database:
         if not to:
-            for path in exporting.to_files(database, wanted, target, form, samples=samples):
+            for path in exporting.to_files(database, wanted, target, form, output.print_notice, samples=samples):
                 output.print_line(f"wrote {path}")
             return
-        count, errors = exporting.to_trackers(database, wanted, to)
+        count, errors = exporting.to_trackers(database, wanted, to, output.print_notice)
     for error in errors:
         output.print_error(error)
     if errors:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from evalsweep.orchestrator.cli.options import split_commas, takes
+from evalsweep.orchestrator.cli.options import TokensPerStep, split_commas, takes
 
 if TYPE_CHECKING:
     from evalsweep.orchestrator.store.filter import Filter
@@ -30,6 +30,7 @@ def _filter(
     since: Annotated[str | None, Option(metavar="DATE", help="Only results since 2026-01-31, or 7d ago.")] = None,
     until: Annotated[str | None, Option(metavar="DATE", help="Only results up to this day or time.")] = None,
     superseded: Annotated[bool, Option("--all", help="Include results that newer ones have superseded.")] = False,
+    tokens_per_step: TokensPerStep = None,
 ) -> "Filter":
     from evalsweep.orchestrator.history.rows import make_filter
 
@@ -41,10 +42,13 @@ def _filter(
         since=since,
         until=until,
         superseded=superseded,
+        tokens_per_step=tokens_per_step,
         **{name: split_commas(values) for name, values in lists.items()},
     )
 
 
 takes_filter = takes(_filter)
-takes_current = takes(_filter, without=["superseded"])
+takes_curves = takes(_filter, without=["superseded"])
+takes_results = takes(_filter, without=["tokens_per_step"])
+takes_current = takes(_filter, without=["superseded", "tokens_per_step"])
 takes_measures = takes(_filter, without=["model", "checkpoint", "superseded"])

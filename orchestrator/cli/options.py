@@ -16,6 +16,11 @@ class Format(StrEnum):
     json = "json"
     csv = "csv"
     md = "md"
+    latex = "latex"
+
+    @property
+    def is_for_people(self) -> bool:
+        return self not in (Format.json, Format.csv)
 
 
 StoreOption = Annotated[
@@ -29,6 +34,9 @@ IncludePathOption = Annotated[
 ]
 TagOption = Annotated[
     list[str] | None, typer.Option("--tag", metavar="NAME", help="A label to find the results by. Repeatable.")
+]
+TokensPerStep = Annotated[
+    str | None, typer.Option(metavar="N", help="The tokens in a step of training, as 4194304 or 4M.")
 ]
 
 Command = Callable[..., None]

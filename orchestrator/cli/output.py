@@ -1,11 +1,11 @@
-"""Prints rows as a table, JSON, CSV or Markdown. Whatever a model wrote stays text in each."""
+"""Prints rows as a table, JSON, CSV, Markdown or LaTeX. Whatever a model wrote stays text in each."""
 
 import itertools
 import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,13 @@ Row = dict[str, Any]
 
 GAP = 2
 _NARROWEST = 12
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    # At the start of a row, [ and * would be read as arguments of the line break before them.
+    | {character: f"{{{character}}}" for character in "[]*"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "↓": r"$\downarrow$"}
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +44,8 @@ class Table:
     widths: dict[str, int] | None = None
     below: str | None = None
     """This column is shown under its row."""
+    best: Collection[tuple[int, str]] = ()
+    """LaTeX sets the first figure of these cells in bold. Each is named by its row and its column."""
 
 
 View = Callable[[list[Row]], Table]
@@ -67,7 +76,7 @@ def print_line(text: str) -> None:
 def print_table(form: Format, table: Table) -> None:
     cells = [{printable(name): printable(text) for name, text in row.items()} for row in table.cells]
     columns = [name for name in cells[0] if any(row[name] for row in cells)]
-    print("\n".join((_markdown if form == Format.md else _aligned)(table, cells, columns)))
+    print("\n".join({Format.md: _markdown, Format.latex: _latex}.get(form, _aligned)(table, cells, columns)))
 
 
 def print_error(error: InputError) -> None:
@@ -103,6 +112,21 @@ def _markdown(table: Table, cells: list[dict[str, str]], columns: list[str]) -> 
         yield line(row[name] for name in columns)
 
 
+def _latex(table: Table, cells: list[dict[str, str]], columns: list[str]) -> Iterable[str]:
+    """Yields a `tabular` that needs no package."""
+    best = {(place, printable(name)) for place, name in table.best}
+
+    def cell(place: int, name: str) -> str:
+        text = cells[place][name].translate(_LATEX)
+        return re.sub(r"-?\d[\d.e+]*", r"\\textbf{\g<0>}", text, count=1) if (place, name) in best else text
+
+    yield rf"\begin{{tabular}}{{{''.join('r' if name in table.right else 'l' for name in columns)}}}"
+    yield from (r"\hline", " & ".join(name.translate(_LATEX) for name in columns) + r" \\", r"\hline")
+    for place in range(len(cells)):
+        yield " & ".join(cell(place, name) for name in columns) + r" \\"
+    yield from (r"\hline", r"\end{tabular}")
+
+
 def _aligned(table: Table, cells: list[dict[str, str]], columns: list[str]) -> Iterable[str]:
     """Yields a table's lines for the terminal. The library rich would take seconds over a large sweep's rows."""
     columns = [name for name in columns if name not in (table.heading, table.below)]
@@ -134,7 +158,7 @@ def _aligned(table: Table, cells: list[dict[str, str]], columns: list[str]) -> I
             yield from map(_bold, textwrap.wrap(heading, width))
         for row in rows:
             yield from lines(row)
-            if table.below:
+            if table.below and row[table.below]:
                 deeper = indent + " " * GAP
                 width = shutil.get_terminal_size().columns
                 yield from textwrap.wrap(row[table.below], width, initial_indent=deeper, subsequent_indent=deeper)

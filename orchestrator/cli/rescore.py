@@ -31,10 +31,11 @@ def rescore(
 ) -> None:
     """Score stored responses again, after a task's filter or metric has changed. It needs no checkpoint."""
     from evalsweep.orchestrator.driver.display import Display
+    from evalsweep.orchestrator.history import scores
     from evalsweep.orchestrator.history.rows import open_store
     from evalsweep.orchestrator.outcome import Problems
     from evalsweep.orchestrator.scoring.rescoring import Rescorer
-    from evalsweep.orchestrator.store import queries, records, runs, upkeep
+    from evalsweep.orchestrator.store import records, runs, upkeep
     from evalsweep.orchestrator.store.filter import Filter
     from evalsweep.orchestrator.task_process import TaskProcess
     from evalsweep.tasks.catalog import HARNESS, Catalog, check_supported
@@ -66,6 +67,10 @@ def rescore(
                 ]
         named = [part for definition in definitions for part in with_members(definition)]
         names = {part.name for part in named}
+        # A group may change the settings of its tasks, which may also have been run without it.
+        for name in sorted((names - {one.name for one in definitions}) & {row.task for row in stored if row.file}):
+            with contextlib.suppress(InputError):
+                named += catalog.resolve(name) if name in catalog.entries else []
         if not task and (others := sorted({row.task for row in stored} - names)):
             display.notice(f"left out: {listed(others)}. They need -t FILE, --include-path or --allow-code-execution.")
         if not (stored := [row for row in stored if row.task in names]):
@@ -80,7 +85,7 @@ def rescore(
         rescorer.rescore(stored, named, display.announce)
         records.pack(database.folder)
         runs.update(database, run, state="incomplete" if problems.messages else "rescored", problems=problems.messages)
-        rows = queries.public(queries.scores_of(database, [*rescorer.added, *rescorer.unchanged]))
+        rows = scores.public(scores.of_results(database, [*rescorer.added, *rescorer.unchanged]))
     output.print_rows(form, rows, views.scores)
     output.print_line(f"{len(rescorer.added):,} result(s) rescored, {len(rescorer.unchanged):,} up to date.")
     raise typer.Exit(1 if problems.messages else 0)

@@ -166,7 +166,7 @@ def speed(
                 speed_run.problems.append(error)
                 output.print_error(error)
     output.print_rows(form, rows, _timings)
-    if rows and form in (Format.table, Format.md):
+    if rows and form.is_for_people:
         machines = " and ".join(dict.fromkeys(row["hardware"] for row in rows))
         output.print_line(f"Medians of {runs}, with the lowest and the highest, on {machines}.")
     if speed_run.problems:

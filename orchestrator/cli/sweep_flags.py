@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from evalsweep.orchestrator.cli.options import IncludePathOption, TagOption, split_commas, takes
+from evalsweep.orchestrator.cli.options import IncludePathOption, TagOption, TokensPerStep, split_commas, takes
 
 if TYPE_CHECKING:
     from evalsweep.orchestrator.sweep.spec import Sweep
@@ -52,6 +52,7 @@ def _sweep(
     tokenizer: Tokenizer = None,
     base: Base = None,
     step_pattern: StepPattern = None,
+    tokens_per_step: TokensPerStep = None,
     every: Annotated[int | None, Option(metavar="N", help="Take one checkpoint every N steps.")] = None,
     last: Annotated[int | None, Option(metavar="N", help="Take each model's N newest checkpoints.")] = None,
     steps: Annotated[str | None, Option(metavar="A:B", help="Take the checkpoints from step A to step B.")] = None,
@@ -115,6 +116,9 @@ def _sweep(
         list[str] | None,
         Option(metavar="TRACKER", help="Send scores to tensorboard:DIR, wandb:PROJECT or mlflow:URI. Repeatable."),
     ] = None,
+    log_metric: Annotated[
+        list[str] | None, Option(metavar="M[,M]", help="Also send answer_bpb, answer_prob or answer_margin.")
+    ] = None,
     data_dir: Annotated[Path | None, Option(metavar="DIR", help="A local mirror of datasets.")] = None,
     include_path: IncludePathOption = None,
 ) -> "Sweep":
@@ -128,6 +132,7 @@ def _sweep(
         "tokenizer": tokenizer,
         "base": base,
         "step_pattern": step_pattern,
+        "tokens_per_step": tokens_per_step,
         "every": every,
         "last": last,
         "steps": steps,
@@ -163,6 +168,7 @@ def _sweep(
         "score_timeout": score_timeout,
         "tag": split_commas(tag) or None,
         "log_to": log_to or None,
+        "log_metric": split_commas(log_metric) or None,
         "data_dir": data_dir,
         "include_path": include_path or None,
     }

@@ -5,7 +5,7 @@ import datetime
 from evalsweep.orchestrator.cli.output import Row, Table
 from evalsweep.orchestrator.history import excerpts, series
 from evalsweep.orchestrator.history.series import checkpoint_name
-from evalsweep.orchestrator.text import describe_options, duration, figure, listed, size
+from evalsweep.orchestrator.text import describe_options, duration, figure, listed, size, spread
 
 
 def scores(rows: list[Row]) -> Table:
@@ -14,15 +14,16 @@ def scores(rows: list[Row]) -> Table:
         {
             "checkpoint": checkpoint_name(row),
             "task": row["task"],
+            "category": row.get("category") or "(none)" * ("category" in row),
             "metric": series.metric_name(row),
-            "value": figure(row["value"]),
-            "stderr": "" if row["stderr"] is None else f"± {figure(row['stderr'])}",
+            "value": "diverged" if row.get("diverged") else figure(row["value"]),
+            "stderr": spread(row["value"], row["stderr"], row["low"], row["high"]).replace("±", "± "),
             "n": "" if row["n"] is None else str(row["n"]),
             "notes": ", ".join(filter(None, [names.options(row), names.engine(row), *series.caveats(row)])),
         }
         for row in rows
     ]
-    return Table(cells, "checkpoint", right=("value", "stderr", "n"), wrapped=("task", "metric", "notes"))
+    return Table(cells, "checkpoint", right=("value", "stderr", "n"), wrapped=("task", "category", "metric", "notes"))
 
 
 def anything(rows: list[Row]) -> Table:
@@ -74,7 +75,7 @@ def runs(rows: list[Row]) -> Table:
                 "details": "; ".join([*workers, *missing, *problems]),
             }
         )
-    return Table(cells, right=("id", "time", "requests"), wrapped=("tasks", "details"))
+    return Table(cells, right=("id", "time", "requests"), wrapped=("tasks",), below="details")
 
 
 def checks(rows: list[Row]) -> Table:

@@ -15,6 +15,7 @@ from enum import StrEnum, auto
 
 from evalsweep.orchestrator.driver.meter import Meter
 from evalsweep.orchestrator.outcome import Problems
+from evalsweep.orchestrator.plan import training
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult, about
 from evalsweep.orchestrator.plan.pending import PendingRequests
 from evalsweep.orchestrator.scheduler.recovery import JobFaults
@@ -22,8 +23,10 @@ from evalsweep.orchestrator.scoring.recorder import JobResults
 from evalsweep.orchestrator.store import leases, queries, records, responses, sightings
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
+from evalsweep.orchestrator.text import listed
 from evalsweep.orchestrator.watch import staging
 from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.requests import NOT_A_NUMBER
 
 
 class Stage(StrEnum):
@@ -161,6 +164,26 @@ class ActiveJobs:
         if not state.is_replaced:
             state.error = about(state.job.checkpoint, error)
             self._problems.add(state.error, of_input=of_input)
+
+    def report_failures(self, state: JobState) -> None:
+        """Tells of each task that lacks responses. One whose outputs were mostly NaN is stored as diverged."""
+        diverged = []
+        for planned, reasons in state.failures.items():
+            if 2 * reasons.count(NOT_A_NUMBER) > planned.requests:
+                diverged.append(planned)
+                continue
+            failed = f"{len(reasons):,} request(s) failed ({reasons[0]})"
+            cause = f"{planned.task.name} has no score for {state.label}: {failed}."
+            self._problems.add(InputError(cause, "Run again to retry only those."), of_input=False)
+        if diverged:
+            training.record_diverged(self._database, state.job, diverged)
+            tasks = listed([planned.task.name for planned in diverged], 3)
+            remedy = "Go back to an earlier checkpoint."
+            if state.job.engine.identity.get("dtype") == "float16":
+                remedy = "If its weights are sound, float16 has overflowed: add --engine-arg dtype=bfloat16."
+            error = InputError(f"{state.label} has diverged: {NOT_A_NUMBER}, so it has no score on {tasks}.", remedy)
+            self._problems.add(error, of_input=False)
+        state.failures.clear()
 
     def end_scored(self) -> None:
         """Ends the jobs whose scoring is over."""

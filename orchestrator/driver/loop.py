@@ -17,6 +17,7 @@ from evalsweep.orchestrator.driver.losses import Damage, Losses
 from evalsweep.orchestrator.driver.progress import Progress
 from evalsweep.orchestrator.driver.workers import WorkerStates
 from evalsweep.orchestrator.outcome import Problems
+from evalsweep.orchestrator.plan import training
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult
 from evalsweep.orchestrator.plan.pending import PendingRequests, indexes_of
 from evalsweep.orchestrator.scheduler.queue import singly
@@ -291,6 +292,7 @@ class Driver:
         requests = pending.find(self._indexes)
         tokens = pending.index.costs.of(requests).tokens if requests else 0
         self._progress.opened(state.meter, reused=state.job.requests - size(requests), tokens=tokens)
+        training.record(self._run.database, state.job)
         self._run.recorder.adopt(state.results, pending.stored)
         self._score(state, pending, [planned for planned, left in pending.left.items() if not left])
         if requests:
@@ -349,12 +351,9 @@ class Driver:
         state.enter(Stage.SCORING)
         state.pending = None
         state.meter.stop()
-        for planned, reasons in state.failures.items():
+        if state.failures:
             self._recovery.resume_workers(state.number)
-            failed = f"{len(reasons):,} request(s) failed ({reasons[0]})"
-            cause = f"{planned.task.name} has no score for {state.label}: {failed}."
-            self._run.problems.add(InputError(cause, "Run again to retry only those."), of_input=False)
-        state.failures.clear()
+            self.jobs.report_failures(state)
 
 
 def _note_failures(state: JobState, failures: Mapping[int, str]) -> None:

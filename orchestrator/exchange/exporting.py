@@ -11,8 +11,10 @@ from typing import BinaryIO
 from evalsweep.orchestrator.durable import users_file
 from evalsweep.orchestrator.exchange import lm_eval_files, row_formats
 from evalsweep.orchestrator.history import samples as sample_reader
+from evalsweep.orchestrator.history import scores as score_reader
 from evalsweep.orchestrator.history import series
-from evalsweep.orchestrator.history.rows import as_table
+from evalsweep.orchestrator.history.rows import as_table, score_rows
+from evalsweep.orchestrator.history.scores import Notice
 from evalsweep.orchestrator.store import new_log, queries
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
@@ -26,23 +28,23 @@ _TRACKER_SECONDS = 1800
 
 
 def to_files(
-    database: Database, wanted: Filter, target: Path | None, form: str | None, *, samples: bool
+    database: Database, wanted: Filter, target: Path | None, form: str | None, notice: Notice, *, samples: bool
 ) -> Iterator[Path]:
     if (form := form or (target.suffix.lower().removeprefix(".") if target else "csv")) not in _FORMATS:
         raise InputError(f"there is no format '{form}'.", f"Use --format with one of: {', '.join(_FORMATS)}.")
     if not target and form in ("parquet", "lm-eval"):
         raise InputError(f"{form} cannot go to stdout.", f"Name a {'file' if form == 'parquet' else 'folder'} with -o.")
     if target and form == "lm-eval":
-        yield from _as_lm_eval(database, _scores(database, wanted), target, samples=samples)
+        yield from _as_lm_eval(database, _scores(database, wanted, notice), target, samples=samples)
         return
-    rows = _samples(database, wanted) if samples else queries.public(_scores(database, wanted))
+    rows = _samples(database, wanted, notice) if samples else score_reader.public(_scores(database, wanted, notice))
     write = row_formats.write_csv if form == "csv" else row_formats.write_json
     if not target:
         write(sys.stdout, rows)
         return
     with users_file(target) as stream:
         if form == "parquet":
-            _write_parquet(stream, rows, sample_reader.COLUMNS if samples else queries.SCORE_COLUMNS)
+            _write_parquet(stream, rows, sample_reader.COLUMNS if samples else score_reader.COLUMNS)
         else:
             # Without the mark, Excel reads UTF-8 as the local code page.
             text = io.TextIOWrapper(stream, "utf-8-sig" if form == "csv" else "utf-8", "backslashreplace", newline="")
@@ -51,7 +53,9 @@ def to_files(
     yield target
 
 
-def to_trackers(database: Database, wanted: Filter, targets: Sequence[str]) -> tuple[int, list[InputError]]:
+def to_trackers(
+    database: Database, wanted: Filter, targets: Sequence[str], notice: Notice
+) -> tuple[int, list[InputError]]:
     """Returns how many scores there were, and each distinct failure."""
     from evalsweep.orchestrator.trackers.feeding import TrackerFeeds
 
@@ -60,22 +64,22 @@ def to_trackers(database: Database, wanted: Filter, targets: Sequence[str]) -> t
             Target.parse(target)
         except ValueError as error:
             raise InputError(f"--to cannot be '{target}'.", f"{str(error)[0].upper()}{str(error)[1:]}.") from None
-    rows = _scores(database, wanted)
+    rows = _scores(database, wanted, notice)
     errors: list[InputError] = []
     feeds = TrackerFeeds(targets, new_log(database.folder), errors.append)
-    feeds.send(rows)
+    feeds.send(database, rows)
     feeds.finish(_TRACKER_SECONDS)
     return len(rows), list({str(error): error for error in errors}.values())
 
 
-def _scores(database: Database, wanted: Filter) -> list[Row]:
-    if not (rows := queries.scores(database, wanted)):
+def _scores(database: Database, wanted: Filter, notice: Notice) -> list[Row]:
+    if not (rows := score_rows(database, wanted, None, notice)):
         raise InputError("no scores match.", "`evalsweep scores` lists them.")
     return rows
 
 
-def _samples(database: Database, wanted: Filter) -> Iterable[Row]:
-    rows = sample_reader.rows(database, wanted, sample_reader.SampleFilter())
+def _samples(database: Database, wanted: Filter, notice: Notice) -> Iterable[Row]:
+    rows = sample_reader.rows(database, wanted, sample_reader.SampleFilter(), notice)
     if (first := next(rows, None)) is None:
         raise InputError("no samples match.", "`evalsweep samples` lists them.")
     return itertools.chain([first], rows)
@@ -91,6 +95,8 @@ def _write_parquet(stream: BinaryIO, rows: Iterable[Row], columns: Mapping[str, 
 
 
 def _as_lm_eval(database: Database, rows: Sequence[Row], folder: Path, *, samples: bool) -> Iterator[Path]:
+    if suite := next((row["task"] for row in rows if row.get("parts")), None):
+        raise InputError(f"{suite} is a suite, which lm-eval's files cannot hold.", "Name its tasks, or use csv.")
     members = functools.partial(queries.members, database, wanted=Filter())
     for scores in series.grouped((row for row in rows if not series.is_speed(row)), series.subject).values():
         first = scores[0]

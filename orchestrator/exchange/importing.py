@@ -18,7 +18,7 @@ from evalsweep.orchestrator.exchange import (
 )
 from evalsweep.orchestrator.exchange.placing import Found
 from evalsweep.orchestrator.exchange.results_file import LoggedSample, TaskResult
-from evalsweep.orchestrator.store import records, results, runs, sealed, shards
+from evalsweep.orchestrator.store import records, renames, results, runs, sealed, shards
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.queries import Row
 from evalsweep.orchestrator.store.records import Record
@@ -70,8 +70,10 @@ class Importer:
         placing.place(
             [found for found in sources if isinstance(found, Found)], self._model, self._pattern, self._notice
         )
-        rows = []
+        rows, given = [], [] if self._model else renames.read(self._store)
         for source in sources:
+            if isinstance(source, Found):
+                _follow(source, given)
             try:
                 rows.append(self._import(source) if isinstance(source, Found) else self._merge(source))
             except InputError as error:
@@ -106,7 +108,7 @@ class Importer:
         if path.resolve() == self._store.resolve():
             raise InputError(f"{path} is the store itself.", "Name the one to merge it into with --store.")
         self._run  # noqa: B018  While it lives, `gc` leaves alone the files that have no row yet.
-        added, known = merging.merge(self._database, path, self._tags, self._fail, self._notice)
+        added, known = merging.merge(self._database, path, self._model, self._tags, self._fail, self._notice)
         vars(self).pop("_known", None)
         return {"path": str(path), "source": "evalsweep", "checkpoint": "", "added": added, "known": known}
 
@@ -177,9 +179,11 @@ class Importer:
         """Returns the result if it has been imported. One that was named less well then gets today's names."""
         names, known = found.names, self._known.get(task_hash, [])
         wanted = names.model, names.name, names.step
-        own_names = [names.run] if self._model else [names.run, found.file.name, *Path(found.file.name).parts]
+        own_names = (
+            [names.run, names.model] if self._model else [names.run, found.file.name, *Path(found.file.name).parts]
+        )
         for place, row in sorted(enumerate(known), key=lambda pair: pair[1][1:3] != wanted[:2]):
-            is_alike = row.model in own_names or row.model.startswith(f"{names.run}-")
+            is_alike = row.model in own_names or (not self._model and row.model.startswith(f"{names.run}-"))
             is_vague = row.step is None or row.model == row.checkpoint or self._pattern
             is_free = self._taken.get(row.id, found) is found
             if row[1:3] == wanted[:2] or (is_alike and is_free and (is_vague or names.step is None)):
@@ -236,6 +240,15 @@ class Importer:
         else:
             records.write(self._store, record)
         return results.add(self._database, record, run, outdated=results.has_newer(self._database, record))
+
+
+def _follow(found: Found, given: Sequence[renames.Rename]) -> None:
+    """Gives a file the name that its model has been renamed to."""
+    names = found.names
+    for origin in (found.model_path, names.origin):
+        model, checkpoint = renames.applied(given, names.model, names.name, origin)
+        if model != names.model:
+            found.names = dataclasses.replace(names, run=model, branch="", name=checkpoint)
 
 
 def _search(path: Path, destination: Path) -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""Merges another store's results into this one, with their samples, tags and runs."""
+"""Merges another store's results into this one, with their samples, tags, runs and suites."""
 
 import contextlib
 import functools
@@ -8,7 +8,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from evalsweep.orchestrator.durable import durably
-from evalsweep.orchestrator.store import packs, parquet, records, results, runs, shards, upkeep
+from evalsweep.orchestrator.store import (
+    columns,
+    packs,
+    parquet,
+    queries,
+    records,
+    renames,
+    results,
+    runs,
+    shards,
+    suites,
+    training,
+    upkeep,
+)
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.records import Record
@@ -22,18 +35,28 @@ _FILE = re.compile(r"(results|shards)/[0-9a-f]+/[0-9a-f-]+\.(parquet|json)")
 def merge(
     database: Database,
     folder: Path,
+    model: str | None,
     tags: Sequence[str],
     on_error: Callable[[InputError], None],
     notice: Callable[[str], None],
 ) -> tuple[int, int]:
-    """Returns how many results were added, and how many were here already."""
+    """Returns how many results were added, and how many were here already. `model` renames the store's only model."""
     added = known = 0
     contested = []
     with contextlib.closing(Database(folder, untouched=True)) as source:
         ids = results.recorded(database)
         source_tags = results.tags_by_result(source)
         copied_run = functools.cache(lambda number: runs.copy(database, source, number))
-        for row in sorted(upkeep.named(source, Filter(superseded=True), superseded_only=False), key=lambda row: row.id):
+        rows = sorted(upkeep.named(source, Filter(superseded=True), superseded_only=False), key=lambda row: row.id)
+        renamed = _renaming(source, model)
+        for old, new in renamed.items():
+            if fresh := [row.record for row in rows if row.record not in ids]:
+                renames.remember(database.folder, renames.Rename(old, new, fresh))
+            if len(fresh) < len(rows):
+                notice("--model names only the results that are new here. `evalsweep rename` names the others.")
+        _copy_descriptions(source, database, renamed, {row.task_hash for row in rows})
+        for row in rows:
+            row.model, row.checkpoint = (renamed.get(name, name) for name in (row.model, row.checkpoint))
             if row.source and row.record not in ids:  # Both stores may have imported the same file.
                 alike = results.find(database, Scope(row.fingerprint, row.engine_key))
                 if same := [result.id for result in alike if result.task_hash == row.task_hash]:
@@ -59,6 +82,28 @@ def merge(
             "The older ones are superseded, and shown only by `scores --all`."
         )
     return added, known
+
+
+def _renaming(source: Database, model: str | None) -> dict[str, str]:
+    models = queries.models(source) if model else []
+    if len(models) > 1:
+        raise InputError(
+            f"--model gives one name, and {source.folder} has {listed(models)}.",
+            "Import it without --model, and then use `evalsweep rename`.",
+        )
+    return {old: model for old in models if model and old != model}
+
+
+def _copy_descriptions(source: Database, database: Database, renamed: dict[str, str], task_hashes: set[str]) -> None:
+    """Takes over what the other store says of its models, files and suites, where this one says nothing."""
+    training.copy(database, source, renamed)
+    for task_hash in task_hashes:
+        if (further := columns.read(source.folder, task_hash)) and not columns.read(database.folder, task_hash):
+            columns.write(database.folder, task_hash, further)
+    for name in set(suites.names(source.folder)) - set(suites.names(database.folder)):
+        with contextlib.suppress(InputError):
+            if suite := suites.read(source.folder, name):
+                suites.write(database.folder, suite)
 
 
 def _fetch(source: Path, store: Path, name: str) -> Record:

@@ -6,11 +6,11 @@ import statistics
 from collections.abc import Sequence
 from operator import itemgetter
 
-from evalsweep.orchestrator.history import inference, series
-from evalsweep.orchestrator.history.compare import check_alpha
+from evalsweep.orchestrator.history import inference, intervals, series
+from evalsweep.orchestrator.history import scores as score_reader
+from evalsweep.orchestrator.history.compare import check_settings
 from evalsweep.orchestrator.history.inference import Difference
 from evalsweep.orchestrator.history.pairing import Contrast, Pairing
-from evalsweep.orchestrator.store import queries
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row
@@ -20,7 +20,7 @@ from evalsweep.tasks.errors import InputError
 COLUMNS: dict[str, type] = {"rank": int, "name": str, "model": str, "checkpoint": str, "step": int, "path": str}
 COLUMNS |= {"engine": str, "engine_key": str}
 COLUMNS |= dict.fromkeys(("value", "stderr", "difference", "low", "high", "p_holm"), float)
-COLUMNS |= {"paired": bool, "tied": bool, "tasks": object, "notes": object}
+COLUMNS |= {"paired": bool, "tied": bool, "tasks": object, "notes": object, "value_low": float, "value_high": float}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -30,10 +30,10 @@ class Ranking:
 
 
 def rank(database: Database, wanted: Filter, alpha: float) -> Ranking:
-    check_alpha(alpha)
-    rows = _ranked_scores(database, wanted)
-    names = series.Names(rows)
+    check_settings(alpha)
     notices: list[str] = []
+    rows = _ranked_scores(database, wanted, notices)
+    names = series.Names(rows)
     measures = _one_variant_each(rows, names, notices)
     if not wanted.tasks:
         measures = _without_rare(measures, names, notices)
@@ -43,6 +43,7 @@ def rank(database: Database, wanted: Filter, alpha: float) -> Ranking:
         raise InputError("no checkpoint has all of these tasks.", "Name fewer with -t, or one model with --model.")
     if partial := [names.subject(scores[0]) for scores in subjects if len(scores) < len(measures)]:
         notices.append(f"left out, since they lack some of the tasks: {listed(partial)}.")
+    complete = _without_twins(complete, names, notices)
     complete.sort(key=lambda scores: -series.sign(scores[0]) * _mean(scores))
     pairing = Pairing(database, alpha)
     differences, paired = [Difference(0)], [True]
@@ -59,14 +60,19 @@ def rank(database: Database, wanted: Filter, alpha: float) -> Ranking:
         | {"difference": difference.value, "low": difference.low, "high": difference.high, "p_holm": p}
         | {"paired": paired[place], "tied": p is None or p >= alpha, "tasks": tasks}
         | {"notes": list(dict.fromkeys(f"{row['task']}: {note}" for row in scores for note in series.caveats(row)))}
+        | dict(zip(("value_low", "value_high"), _interval(scores), strict=True))
         for place, (scores, difference, p) in enumerate(zip(complete, differences, adjusted, strict=True))
     ]
     return Ranking(ranked, notices)
 
 
-def _ranked_scores(database: Database, wanted: Filter) -> list[Row]:
+def _ranked_scores(database: Database, wanted: Filter, notices: list[str]) -> list[Row]:
     """Returns one score of each result of a top-level task. Speeds count only if they are named."""
-    scores = [row for row in queries.scores(database, wanted, main=True) if row["value"] is not None]
+    scores = score_reader.read(database, wanted, main=True, notice=notices.append)
+    if not (scores := [row for row in scores if row["value"] is not None]) and notices:
+        raise InputError(notices[0], "`evalsweep scores --long` lists what there is.")
+    notices += score_reader.unmatched(wanted, scores)
+    notices += score_reader.divergence_notices(score_reader.diverged(database, wanted))
     if absent := [pattern for pattern in wanted.tasks if not fnmatch.filter({row["task"] for row in scores}, pattern)]:
         raise InputError(f"there are no such scores of {absent[0]}.", "`evalsweep scores --long` lists them.")
     leading = series.leading(scores, wanted.metrics)
@@ -77,6 +83,26 @@ def _ranked_scores(database: Database, wanted: Filter) -> list[Row]:
     if not (rows := [row for row in rows if wanted.tasks or not series.is_speed(row)]):
         raise InputError("no scores match.", "`evalsweep scores` lists them.")
     return rows
+
+
+def _without_twins(subjects: list[list[Row]], names: series.Names, notices: list[str]) -> list[list[Row]]:
+    """Drops a final save that has the weights of one of its run's checkpoints, or its step and all its scores."""
+
+    def traits(scores: Sequence[Row]) -> list[object]:
+        first, values = scores[0], tuple(row["value"] for row in scores)
+        return [(series.line(first), first["fingerprint"]), (series.line(first), first["step"], values)]
+
+    numbered = {trait: scores for scores in subjects if series.has_number(scores[0]) for trait in traits(scores)}
+    kept = []
+    for scores in subjects:
+        twins = [numbered[trait] for trait in traits(scores) if trait in numbered]
+        if twins and not series.has_number(scores[0]):
+            notices.append(
+                f"{names.subject(scores[0])} is the same as {names.subject(twins[0][0])}, and is ranked once."
+            )
+        else:
+            kept.append(scores)
+    return kept
 
 
 def _one_variant_each(rows: Sequence[Row], names: series.Names, notices: list[str]) -> list[list[Row]]:
@@ -117,6 +143,10 @@ def _mean(rows: Sequence[Row]) -> float:
     return statistics.fmean(row["value"] for row in rows)
 
 
+def _interval(rows: Sequence[Row]) -> intervals.Interval:
+    return intervals.of_sum(_mean(rows), [(1 / len(rows), row) for row in rows]) if rows[1:] else intervals.of(rows[0])
+
+
 def _stderr(stderrs: Sequence[float | None]) -> float | None:
     """Returns the standard error of a mean of independent scores."""
     return None if None in stderrs else float(sum((stderr or 0) ** 2 for stderr in stderrs) ** 0.5 / len(stderrs))
@@ -126,5 +156,4 @@ def _combined(contrasts: Sequence[Contrast], alpha: float) -> Difference:
     differences = [contrast.difference for contrast in contrasts]
     if len(differences) == 1:
         return differences[0]
-    stderr = _stderr([0 if difference.test == "sign" else difference.stderr for difference in differences])
-    return inference.unpaired(statistics.fmean(difference.value for difference in differences), [stderr], alpha)
+    return inference.summed([(1 / len(differences), difference) for difference in differences], alpha)

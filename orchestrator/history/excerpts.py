@@ -1,6 +1,7 @@
 """Shortens a sample's prompt, response and target for people to read."""
 
 import json
+import math
 from typing import Any
 
 from evalsweep.orchestrator.store.queries import Row
@@ -45,4 +46,15 @@ def target(sample: Row) -> str:
 
 
 def metrics(sample: Row) -> str:
-    return " ".join(f"{name}={brief(value)}" for name, value in sample["metrics"].items())
+    return " ".join(_metric(name, value) for name, value in sample["metrics"].items())
+
+
+def _metric(name: str, value: Any) -> str:
+    """For its perplexities, lm-eval keeps a sample's log-likelihood, and for some also its words or bytes."""
+    if name == "perplexity" and isinstance(value, int | float) and value <= 0:
+        return f"log-likelihood={brief(value)}"
+    is_sum = name in ("word_perplexity", "byte_perplexity", "bits_per_byte") and isinstance(value, list)
+    if is_sum and len(value) == 2 and all(isinstance(part, int | float) for part in value) and value[1] > 0:
+        nats = -value[0] / value[1]
+        value = nats / math.log(2) if name == "bits_per_byte" else math.exp(min(nats, 700))
+    return f"{name}={brief(value)}"

@@ -42,11 +42,41 @@ def paired(a: Array, b: Array, alpha: float) -> Difference:
     return _student(mean, stderr, n - 1, alpha, "paired t")
 
 
+def stratified(changes: Sequence[Array], weights: Sequence[float], alpha: float) -> Difference:
+    """Tests a weighted sum of tasks' mean changes, with Welch and Satterthwaite's degrees of freedom."""
+    value = math.fsum(weight * float(part.mean()) for weight, part in zip(weights, changes, strict=True))
+    sizes = np.array([len(part) for part in changes])
+    # A single sample says nothing of the spread, and may be all noise.
+    spreads = np.array([part.var(ddof=1) if len(part) > 1 else part[0] ** 2 for part in changes])
+    variances = np.square(weights) * spreads / sizes
+    if (stderr := math.sqrt(variances.sum())) <= 1e-12 * abs(value):
+        changed = sum(int(np.count_nonzero(part)) for part in changes)
+        return Difference(value, "sign", p=0.5 ** (changed - 1) if value else 1.0)
+    freedom = 1 / float(((variances / variances.sum()) ** 2 / np.maximum(1, sizes - 1)).sum())
+    return _student(value, stderr, freedom, alpha, "paired t")
+
+
+def trend(steps: Array, values: Array) -> tuple[float, float]:
+    """Returns the change over all the steps by Theil and Sen's slope, and Kendall's p. One wild point sways neither."""
+    from scipy import stats
+
+    if (values == values[0]).all():
+        return 0.0, 1.0
+    slope = stats.theilslopes(values, steps).slope
+    return float(slope * (steps[-1] - steps[0])), float(stats.kendalltau(steps, values).pvalue)
+
+
 def unpaired(value: float, stderrs: Sequence[float | None], alpha: float) -> Difference:
     """Tests a difference from the standard errors of its independent parts, by the normal approximation."""
     if None in stderrs or not (stderr := math.hypot(*(part or 0 for part in stderrs))):
         return Difference(value)
     return _student(value, stderr, math.inf, alpha, "z")
+
+
+def summed(parts: Sequence[tuple[float, Difference]], alpha: float) -> Difference:
+    """Tests a weighted sum of independent differences, from their standard errors."""
+    stderrs = [0 if part.test == "sign" else part.stderr and weight * part.stderr for weight, part in parts]
+    return unpaired(math.fsum(weight * part.value for weight, part in parts), stderrs, alpha)
 
 
 def exponentiated(logs: Difference, a: float, b: float) -> Difference:

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from evalsweep.orchestrator.history import scores, smooth
+from evalsweep.orchestrator.history.choices import ChoiceReader
 from evalsweep.orchestrator.history.inference import Array
-from evalsweep.orchestrator.store import queries, sealed, shards
+from evalsweep.orchestrator.store import sealed, shards
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row
@@ -53,7 +55,8 @@ class TaskMarks:
     @property
     def is_graded(self) -> bool:
         """Tells whether each mark says how right its sample is."""
-        return self.link is _mean and self.row["higher_is_better"] is not False and all(0 <= m <= 1 for m in self.marks)
+        is_plain = self.link is _mean and self.row["metric"] not in smooth.METRICS
+        return is_plain and self.row["higher_is_better"] is not False and all(0 <= mark <= 1 for mark in self.marks)
 
     @property
     def is_log(self) -> bool:
@@ -85,12 +88,13 @@ class ScoreMarks:
 class MarkReader:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._choices = ChoiceReader(database.folder)
         self._keys = functools.cache(self._read_keys)
 
     def marks(self, row: Row) -> ScoreMarks | None:
         """Returns None unless the score can be made again from stored samples, as that of F1 or BLEU cannot."""
         same_metric = Filter(metrics=[row["metric"]], filters=[row["filter"]])
-        members = queries.members(self._database, row, same_metric) if row["members"] else [row]
+        members = scores.members(self._database, row, same_metric) if row["members"] else [row]
         tasks = [task for member in members if (task := self._task_marks(member))]
         if not tasks or len(tasks) < len(members):
             return None
@@ -102,8 +106,7 @@ class MarkReader:
     def _task_marks(self, row: Row) -> TaskMarks | None:
         if not row["file"] or row["value"] is None:
             return None
-        samples = sealed.read_marks(self._database.folder / row["file"])
-        marks = [sample.get(row["filter"], {}).get("metrics", {}).get(row["metric"]) for sample in samples]
+        marks = self._read_marks(row)
         kept = [place for place, mark in enumerate(marks) if mark is not None]
         pairs = [_as_pair(marks[place]) for place in kept]
         if not pairs or None in pairs or row["n"] != len(pairs):
@@ -119,6 +122,12 @@ class MarkReader:
             if _is_same(task.value(), row["value"]) and not (is_pair and values.max() > 0):
                 return task
         return None
+
+    def _read_marks(self, row: Row) -> list[Any]:
+        if row["metric"] in smooth.METRICS and (marks := self._choices.marks(row).get(row["metric"])):
+            return [marks.get(place) for place in range(max(marks) + 1)]
+        samples = sealed.read_marks(self._database.folder / row["file"])
+        return [sample.get(row["filter"], {}).get("metrics", {}).get(row["metric"]) for sample in samples]
 
     def _read_keys(self, names: Sequence[str]) -> list[DocumentKey]:
         seen: Counter[str] = Counter()

@@ -1,11 +1,11 @@
 """Finds the checkpoints that a comparison names, and which of their results belong together."""
 
-import dataclasses
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from operator import itemgetter
 
-from evalsweep.orchestrator.history import series
+from evalsweep.orchestrator.history import scores, series
 from evalsweep.orchestrator.store import queries
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
@@ -27,24 +27,60 @@ def scores_of(database: Database, name: str, wanted: Filter) -> list[Row]:
 def undefined(rows: Sequence[Row], wanted: Filter) -> set[str]:
     """Returns the tasks whose deciding score has no value. Another of their metrics is no stand-in for it."""
     deciding = (
-        series.leading(scores, wanted.metrics)[0] if wanted.metrics else min(scores, key=lambda row: -series.sign(row))
-        for scores in series.grouped(rows, itemgetter("id")).values()
+        series.leading(result, wanted.metrics)[0] if wanted.metrics else min(result, key=lambda row: -series.sign(row))
+        for result in series.grouped(rows, itemgetter("id")).values()
     )
     return {row["task"] for row in deciding if row["value"] is None and row["metric"] != "bypass"}
 
 
-def all_scores_of(database: Database, name: str, wanted: Filter) -> list[Row]:
+def all_scores_of(database: Database, name: str, wanted: Filter, notice: scores.Notice = scores.ignore) -> list[Row]:
     """Returns the wanted scores of one checkpoint, or of a model that has only one."""
-    rows = queries.scores(database, dataclasses.replace(wanted, checkpoints=[name]))
-    rows = rows or queries.scores(database, dataclasses.replace(wanted, checkpoints=(), models=[name]))
-    if not rows:
+    reasons: list[str] = []
+    for named in (replace(wanted, checkpoints=[name]), replace(wanted, checkpoints=(), models=[name])):
+        if rows := scores.read(database, named, notice=reasons.append):
+            break
+        if scores.diverged(database, named):
+            raise InputError(f"{name} has diverged: its outputs are NaN, so it has no score.", "Name an earlier one.")
+        if reasons:
+            raise InputError(reasons[0], "Run the sweep with what it lacks, or name other tasks.")
+    else:
         raise InputError(
             f"{name} has no such scores.", "`evalsweep scores` lists them. Name a checkpoint as MODEL@STEP."
         )
-    checkpoints = series.grouped(rows, _CHECKPOINT)
-    if len(checkpoints) > 1:
+    if len(series.grouped(rows, itemgetter("model", "step"))) == 1:  # A final save shares the last step.
+        rows = list(filter(series.has_number, rows)) or rows
+    if len(checkpoints := series.grouped(rows, _CHECKPOINT)) > 1:
         names = [f"{model}@{checkpoint}" for model, checkpoint in checkpoints]
-        raise InputError(f"{name} could be any of {listed(names)}.", "Name one as MODEL@STEP.")
+        remedy = "Name one as MODEL@STEP. `compare A B --along step` takes two whole runs."
+        raise InputError(f"{name} could be any of {listed(names)}.", remedy)
+    for reason in reasons:
+        notice(reason)
+    return rows
+
+
+def scores_of_model(database: Database, name: str, wanted: Filter, notice: scores.Notice) -> list[Row]:
+    """Returns the wanted scores of one model on one engine key, which a final `#vllm` can name."""
+    model, _, engine = (name, "", "") if name in queries.models(database) else name.partition("#")
+    wanted = replace(wanted, models=[model], engines=[engine] if engine else wanted.engines)
+    rows = scores_of_runs(database, wanted, notice, main=False, says_unmatched=False)
+    if len(models := sorted({row["model"] for row in rows})) > 1:
+        raise InputError(f"{name} could be any of {listed(models)}.", "Name one model.")
+    return rows
+
+
+def scores_of_runs(
+    database: Database, wanted: Filter, notice: scores.Notice, *, main: bool, says_unmatched: bool = True
+) -> list[Row]:
+    """Returns the wanted scores that have a value, without speeds. It raises if there are none."""
+    reasons: list[str] = []
+    rows = scores.read(database, wanted, main=main, notice=reasons.append)
+    if not (rows := [row for row in rows if row["value"] is not None and not series.is_speed(row)]):
+        whose = f" of {listed(wanted.models)}" if wanted.models else ""
+        remedy = f"`evalsweep scores` lists them. The models are {listed(queries.models(database), 8) or 'none'}."
+        raise InputError(reasons[0] if reasons else f"there are no such scores{whose}.", remedy)
+    reasons += scores.unmatched(wanted, rows) if says_unmatched else []
+    for text in (*reasons, *scores.divergence_notices(scores.diverged(database, wanted))):
+        notice(text)
     return rows
 
 
@@ -84,10 +120,10 @@ def previous(database: Database, candidate: Sequence[Row], wanted: Filter) -> li
     engines = {row["engine_key"] for row in candidate}
     if not first["step"]:
         return []
-    before = dataclasses.replace(wanted, models=[first["model"]], checkpoints=(), steps=(0, first["step"] - 1))
-    rows = queries.scores(database, before, main=True)
+    before = replace(wanted, models=[first["model"]], checkpoints=(), steps=(0, first["step"] - 1))
+    rows = scores.read(database, before, main=True)
     rows = [row for row in rows if row["engine_key"] in engines and row["value"] is not None]
-    return [row for row in rows if row["step"] == rows[-1]["step"]]
+    return series.on_curves([row for row in rows if row["step"] == rows[-1]["step"]], "step")
 
 
 def earlier_pairs(database: Database, candidate: Sequence[Row], against: str, wanted: Filter) -> list[Pair]:
@@ -95,19 +131,20 @@ def earlier_pairs(database: Database, candidate: Sequence[Row], against: str, wa
     first = candidate[0]
     if against == "previous" and first["step"] is None:
         raise InputError(f"{series.checkpoint_name(first)} has no step, so none precedes it.", "Name both checkpoints.")
-    rows = queries.scores(database, dataclasses.replace(wanted, models=[first["model"]], checkpoints=()), main=True)
+    rows = scores.read(database, replace(wanted, models=[first["model"]], checkpoints=()), main=True)
     rivals = [
         row
         for row in rows
         if row["value"] is not None and row["model"] == first["model"] and row["checkpoint"] != first["checkpoint"]
+        if row["fingerprint"] != first["fingerprint"] or (series.has_number(row) and series.has_number(first))
         if against == "best" or (row["step"] is not None and row["step"] < first["step"])
     ]
 
     def series_key(row: Row) -> tuple[object, ...]:
         return series.measure(row), row["engine_key"]
 
-    def merit(row: Row) -> float:
-        return float(series.sign(row) * row["value"] if against == "best" else row["step"])
+    def merit(row: Row) -> tuple[float, bool]:
+        return series.sign(row) * row["value"] if against == "best" else row["step"], series.has_number(row)
 
     chosen = {key: max(points, key=merit) for key, points in series.grouped(rivals, series_key).items()}
     shared = leading([row for row in candidate if series_key(row) in chosen], wanted)

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator import ranges
+from evalsweep.orchestrator.history import scores, series
 from evalsweep.orchestrator.store import queries, store_folder
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row
+from evalsweep.orchestrator.text import listed
 from evalsweep.tasks.errors import InputError
 
 Patterns = str | Sequence[str]
@@ -31,6 +33,7 @@ def make_filter(
     since: Any = None,
     until: Any = None,
     superseded: bool = False,
+    tokens_per_step: Any = None,
 ) -> Filter:
     def as_list(patterns: Patterns) -> Sequence[str]:
         return [patterns] if isinstance(patterns, str) else patterns
@@ -54,6 +57,7 @@ def make_filter(
         steps=parsed("steps", steps, ranges.steps),
         since=parsed("since", since, ranges.moment),
         until=parsed("until", until, lambda text: ranges.moment(text, is_end=True)),
+        tokens_per_step=parsed("tokens_per_step", tokens_per_step, ranges.tokens),
     )
 
 
@@ -86,8 +90,23 @@ def read_if_present(store: Path, read: Callable[[Database], Any]) -> Iterator[Ro
             yield from read(database)
 
 
-def score_rows(store: Path, wanted: Filter, *, main: bool = False) -> list[Row]:
-    return list(read_if_present(store, lambda database: queries.scores(database, wanted, main=main)))
+def check_model(database: Database, name: str) -> None:
+    if name not in (models := queries.models(database)):
+        raise InputError(f"there is no model {name}.", f"The models are {listed(models, 8) or 'none'}.")
+
+
+def score_rows(
+    database: Database, wanted: Filter, by: str | None, notice: Callable[[str], None], *, main: bool = False
+) -> list[Row]:
+    """`by` names a field of the documents, to split each score by."""
+    rows = scores.read(database, wanted, main=main, notice=notice)
+    for text in scores.unmatched(wanted, rows):
+        notice(text)
+    if by is None:
+        return rows
+    from evalsweep.orchestrator.history import categories
+
+    return categories.split(database, rows if wanted.tasks else series.top_measures(rows), by, notice)
 
 
 def run_rows(store: Path, last: int | None = None) -> list[Row]:

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from evalsweep.orchestrator.history import matching, series
+from evalsweep.orchestrator.history import matching, scores, series, smooth
+from evalsweep.orchestrator.history.choices import ChoiceReader
 from evalsweep.orchestrator.history.pairing import Flip, Pairing
-from evalsweep.orchestrator.store import queries, sealed, shards
+from evalsweep.orchestrator.store import columns, sealed, shards
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row
@@ -28,18 +29,23 @@ class SampleFilter(NamedTuple):
     flipped: bool = False
 
 
-def rows(database: Database, wanted: Filter, only: SampleFilter) -> Iterator[Row]:
+def rows(
+    database: Database, wanted: Filter, only: SampleFilter, notice: scores.Notice = scores.ignore
+) -> Iterator[Row]:
     if only.flipped:
         for before, after in _flipped(database, wanted):
             if (not only.wrong or after["flip"] == "broke") and (not only.cut or _is_cut(before) or _is_cut(after)):
                 yield from (before, after)
         return
-    for scores in series.grouped(_with_members(database, wanted), lambda row: row["id"]).values():
-        if not scores[0]["file"]:
+    choices = ChoiceReader(database.folder)
+    for result in series.grouped(_with_members(database, wanted, notice), lambda row: row["id"]).values():
+        if not result[0]["file"]:
             continue
-        filters = series.grouped(scores, lambda row: row["filter"])
+        filters = series.grouped(result, lambda row: row["filter"])
         metrics = {name: _deciding_metric(filter_scores, wanted.metrics) for name, filter_scores in filters.items()}
-        for _, sample in samples_of(database.folder, scores[0]):
+        smoothed = choices.marks(result[0]) if (asked := smooth.named(wanted.metrics)) else {}
+        for place, sample in samples_of(database.folder, result[0]):
+            sample["metrics"] |= {name: smoothed[name][place] for name in asked if place in smoothed.get(name, ())}
             if (wanted.filters or wanted.metrics) and sample["filter"] not in filters:
                 continue
             mark = sample["metrics"].get(metrics.get(sample["filter"]))
@@ -51,6 +57,7 @@ def rows(database: Database, wanted: Filter, only: SampleFilter) -> Iterator[Row
 def samples_of(store: Path, result: Row) -> Iterator[tuple[int, Row]]:
     """Yields a row for each sample and filter, with its sample's place."""
     path = store / result["file"]
+    further = columns.read(store, result["task_hash"])
     responses = sealed.read_responses(path)
     samples = (sample for shard in result["shards"] for sample, _ in shards.read_samples(store, shard))
     for place, (sample, marks) in enumerate(zip(samples, sealed.read_marks(path), strict=True)):
@@ -77,7 +84,7 @@ def samples_of(store: Path, result: Row) -> Iterator[tuple[int, Row]]:
                     }
                     for request, response in pairs
                 ],
-                "doc": plain(thaw(sample.doc)),
+                "doc": columns.of_document(further, place, plain(thaw(sample.doc))),
                 "flip": None,
             }
             yield place, row
@@ -99,21 +106,26 @@ def of_flips(store: Path, flips: Sequence[Flip]) -> Iterator[tuple[Row, Row]]:
             yield before[flip.place_a] | way, after[flip.place_b] | way
 
 
-def _with_members(database: Database, wanted: Filter) -> list[Row]:
-    """Returns the wanted scores, and those of the tasks of each group that is named."""
-    scores = queries.scores(database, wanted)
-    ids = {row["id"] for row in scores}
-    for group in series.leading(row for row in scores if row["members"] and wanted.tasks):
-        added = [row for row in queries.members(database, group, wanted) if row["id"] not in ids]
+def _with_members(database: Database, wanted: Filter, notice: scores.Notice) -> list[Row]:
+    """Returns the wanted scores, and those of the tasks of each group or suite that is named."""
+    rows = scores.read(database, wanted, notice=notice)
+    for text in scores.unmatched(wanted, rows):
+        notice(text)
+    ids = {row["id"] for row in rows}
+    rows += [part for row in rows for _, part in row.get("parts", ()) if part["id"] not in ids]
+    ids = {row["id"] for row in rows}
+    for group in series.leading(row for row in rows if row["members"] and wanted.tasks):
+        added = [row for row in scores.members(database, group, wanted) if row["id"] not in ids]
         ids |= {row["id"] for row in added}
-        scores += added
-    return scores
+        rows += added
+    return rows
 
 
-def _deciding_metric(scores: Sequence[Row], metrics: Sequence[str]) -> str | None:
+def _deciding_metric(rows: Sequence[Row], metrics: Sequence[str]) -> str | None:
     """Returns the metric by which a sample is right or wrong."""
-    graded = [row for row in scores if series.sign(row) > 0 and row["value"] is not None and 0 <= row["value"] <= 1]
-    return next((row["metric"] for row in series.leading(graded, metrics)), None)
+    graded = [row for row in rows if series.sign(row) > 0 and row["value"] is not None and 0 <= row["value"] <= 1]
+    graded = [row for row in graded if row["metric"] not in smooth.METRICS]
+    return next((row["metric"] for row in series.leading(graded, metrics)), "acc" if smooth.named(metrics) else None)
 
 
 def _is_cut(sample: Row) -> bool:

@@ -8,16 +8,19 @@ from operator import itemgetter
 from typing import TypeVar
 
 from evalsweep.orchestrator.store.queries import Row
-from evalsweep.orchestrator.text import describe_options, label
+from evalsweep.orchestrator.text import budget, describe_options, is_numbered, label
 
 K = TypeVar("K", bound=Hashable)
 
-measure = itemgetter("task", "variant", "metric", "filter")
-"""A measure is what was measured. A series is one measure of one model on one engine key."""
 subject = itemgetter("model", "engine_key", "checkpoint")
-"""A subject is what it was measured on: one checkpoint on one engine key."""
+"""A subject is what a score was measured on: one checkpoint on one engine key."""
 line = itemgetter("model", "engine_key")
 """A line is the subjects that one curve may join."""
+
+
+def measure(row: Row) -> tuple[str, str, str, str, str | None]:
+    """A measure is what was measured. A series is one measure of one model on one engine key."""
+    return row["task"], row["variant"], row["metric"], row["filter"], row.get("category")
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], K]) -> dict[K, list[Row]]:
@@ -65,6 +68,23 @@ def top_level(rows: Sequence[Row], named: Collection[str] = (), all_scores: Iter
     return [row for row in rows if row["task"] in named or not is_covered(row)]
 
 
+def top_measures(rows: Sequence[Row], named: Collection[str] = ()) -> list[Row]:
+    """Drops a task only if groups stand for it on every checkpoint, so that no column or curve has gaps."""
+    shown = {(row["task"], row["variant"]) for row in top_level(rows, named)}
+    return [row for row in rows if (row["task"], row["variant"]) in shown]
+
+
+def on_curves(rows: Iterable[Row], axis: str) -> list[Row]:
+    """Returns the scores that have a value and a place, in order. A final save yields to a checkpoint at its place."""
+    placed = [row for row in rows if row[axis] is not None and row["value"] is not None]
+    placed.sort(key=lambda row: (row[axis], has_number(row), row["id"]))
+    return list({(line(row), measure(row), row[axis]): row for row in placed}.values())
+
+
+def has_number(row: Row) -> bool:
+    return is_numbered(row["model"], row["checkpoint"], row["step"])
+
+
 def is_speed(row: Row) -> bool:
     return "speed" in row["options"]
 
@@ -107,11 +127,11 @@ class Names:
 
     def __init__(self, rows: Sequence[Row]) -> None:
         self._options: dict[str, str] = {}
-        for alike in grouped({row["variant"]: row for row in rows}.values(), _described).values():
-            for row in alike:
-                distinction = row["options"]["speed"]["hardware"] if is_speed(row) else f"variant {row['variant'][:6]}"
-                parts = [_described(row)[1], len(alike) > 1 and distinction]
-                self._options[row["variant"]] = ", ".join(part for part in parts if part)
+        chosen: dict[str, set[str]] = defaultdict(set)
+        for row in rows:
+            chosen[row["task"]].update(row.get("chosen", ()))
+        for task, variants in grouped({row["variant"]: row for row in rows}.values(), itemgetter("task")).items():
+            self._options |= _described(variants, chosen[task])
         self._engines: dict[str, str] = {}
         engines = {row["engine_key"]: row for row in rows}
         for name, alike in grouped(engines.values(), engine_name).items():
@@ -135,8 +155,19 @@ class Names:
         return _qualified(row["model"], self.engine(row))
 
 
-def _described(row: Row) -> tuple[str, str]:
-    return row["task"], describe_options(row["options"])
+def _described(variants: Sequence[Row], chosen: Collection[str]) -> dict[str, str]:
+    """Describes one task's variants. The shots and the budget are given if they differ, or were `chosen`."""
+    values = {
+        "fewshot": {row["options"].get("fewshot") for row in variants},
+        "budget": {budget(row["options"]) for row in variants},
+    }
+    also = [name for name in values if name in chosen or len(values[name]) > 1]
+    texts = {}
+    for text, alike in grouped(variants, lambda row: describe_options(row["options"], also)).items():
+        for row in alike:
+            distinction = row["options"]["speed"]["hardware"] if is_speed(row) else f"variant {row['variant'][:6]}"
+            texts[row["variant"]] = ", ".join(filter(None, [text, distinction if len(alike) > 1 else ""]))
+    return texts
 
 
 def _qualified(name: str, note: str) -> str:

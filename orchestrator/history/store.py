@@ -4,7 +4,9 @@ import os
 import warnings
 from typing import Any
 
-from evalsweep.orchestrator.history import best, compare, samples
+from evalsweep.orchestrator.history import axes, best, changes, compare, noise, samples, scores, sql
+from evalsweep.orchestrator.history.along import COLUMNS as ALONG_COLUMNS
+from evalsweep.orchestrator.history.along import compare_runs
 from evalsweep.orchestrator.history.rows import (
     as_table,
     make_filter,
@@ -14,14 +16,15 @@ from evalsweep.orchestrator.history.rows import (
     run_rows,
     score_rows,
 )
-from evalsweep.orchestrator.store import queries, runs, sql, store_folder
+from evalsweep.orchestrator.store import runs, store_folder
 
 
 class Store:
     """Reads a store. Each method returns a `pyarrow.Table`, with nested fields as JSON text.
 
     The filters are those of the commands: `model`, `checkpoint`, `task`, `metric`, `filter`, `engine`, `variant` and
-    `tag`, each a name, a glob or a list of them; and `steps`, `since`, `until` and `superseded`.
+    `tag`, each a name, a glob or a list of them; and `steps`, `since`, `until`, `superseded` and
+    `tokens_per_step`.
     Notices come as warnings, and so does a path that holds no store yet.
     """
 
@@ -30,9 +33,12 @@ class Store:
         if error := missing_store(path):
             _warn([f"{error.on_one_line()} It reads as empty until a run makes a store there."])
 
-    def scores(self, **filters: Any) -> Any:
+    def scores(self, *, by: str | None = None, **filters: Any) -> Any:
         """Returns the rows of `evalsweep scores`."""
-        return as_table(score_rows(self.path, make_filter(**filters)), queries.SCORE_COLUMNS)
+        wanted, notices = make_filter(**filters), list[str]()
+        rows = list(read_if_present(self.path, lambda database: score_rows(database, wanted, by, notices.append)))
+        _warn(notices)
+        return as_table(rows, scores.COLUMNS | ({} if by is None else {"category": str}))
 
     def samples(self, *, wrong: bool = False, cut: bool = False, flipped: bool = False, **filters: Any) -> Any:
         """Returns the rows of `evalsweep samples`."""
@@ -49,11 +55,17 @@ class Store:
         against: str | None = None,
         alpha: float = 0.05,
         margin: float = 0,
+        along: str | None = None,
         **filters: Any,
     ) -> Any:
         """Returns the rows of `evalsweep compare`."""
+        wanted = make_filter(**filters)
         with open_store(self.path) as database:
-            comparison = compare.compare(database, a, b, against, make_filter(**filters), alpha=alpha, margin=margin)
+            if along is not None:
+                of_runs = compare_runs(database, a, b, against, axes.named(along), wanted, alpha=alpha, margin=margin)
+                _warn(of_runs.notices)
+                return as_table(of_runs.rows, ALONG_COLUMNS)
+            comparison = compare.compare(database, a, b, against, wanted, alpha=alpha, margin=margin)
         _warn(comparison.notices)
         return as_table(comparison.rows, compare.COLUMNS)
 
@@ -63,6 +75,21 @@ class Store:
             ranking = best.rank(database, make_filter(**filters), alpha)
         _warn(ranking.notices)
         return as_table(ranking.rows, best.COLUMNS)
+
+    def changes(self, *, alpha: float = 0.05, **filters: Any) -> Any:
+        """Returns the rows of `evalsweep changes`."""
+        with open_store(self.path) as database:
+            found = changes.find(database, make_filter(**filters), alpha)
+        _warn(found.notices)
+        return as_table(found.rows, compare.COLUMNS)
+
+    def noise(self, *, alpha: float = 0.05, **filters: Any) -> Any:
+        """Returns the rows of `evalsweep noise`."""
+        notices: list[str] = []
+        with open_store(self.path) as database:
+            rows = noise.measure(database, make_filter(**filters), alpha, notices.append)
+        _warn(notices)
+        return as_table(rows, noise.COLUMNS)
 
     def runs(self) -> Any:
         """Returns the rows of `evalsweep status`, newest first."""

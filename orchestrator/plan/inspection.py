@@ -8,7 +8,7 @@ from evalsweep.orchestrator.checkpoints import distributed
 from evalsweep.orchestrator.checkpoints.headers import GgufTokenizer, Header
 from evalsweep.orchestrator.checkpoints.hub import Hub
 from evalsweep.orchestrator.checkpoints.layout import find_layout
-from evalsweep.orchestrator.plan import precision
+from evalsweep.orchestrator.plan import precision, training
 from evalsweep.orchestrator.plan.engine_choice import check_kind, window_of
 from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.plan.limits import Limits
@@ -44,7 +44,7 @@ class Inspector:
 
     def inspect(self, candidate: Candidate) -> Job:
         """Returns the checkpoint's job, or raises `InputError` if it cannot be run."""
-        checkpoint, arguments = candidate.checkpoint, candidate.arguments
+        checkpoint, arguments = training.with_saved_step(candidate.checkpoint), candidate.arguments
         if checkpoint.distributed_format and not checkpoint.copy:
             raise distributed.needs_converting(checkpoint.path, checkpoint.distributed_format)
         check_kind(checkpoint)

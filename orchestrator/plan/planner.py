@@ -17,7 +17,7 @@ from evalsweep.orchestrator.plan.prepare import group_keys
 from evalsweep.orchestrator.plan.preparer import Preparer, Wanted
 from evalsweep.orchestrator.plan.selection import Candidate, Selection
 from evalsweep.orchestrator.plan.serving import Ambiguous
-from evalsweep.orchestrator.store import results
+from evalsweep.orchestrator.store import columns, results
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.sweep.spec import TaskSpec, task_options
@@ -122,6 +122,8 @@ class Planner:
             planner = _ResultPlanner(job, spec, self._selection, self._preparer, problems)
             for planned in planner.plan(definition):
                 by_keys.setdefault(planned.keys, planned)
+                if (further := self._selection.further_columns(planned.task)) is not None:
+                    columns.write(self._database.folder, planned.task_hash, further)
                 if planned.options.get("think") is False and task_options(job.checkpoint.spec, spec).think:
                     self._notice("thinking is turned off for the tasks that score choices, or begin the answer.")
             is_refused |= planner.has_refused

@@ -18,7 +18,7 @@ from evalsweep.tasks.catalog import is_user_defined
 from evalsweep.tasks.definitions import Group, Task, is_local_data
 from evalsweep.tasks.errors import InputError, Unsuited
 from evalsweep.tasks.harness.lengths import takes_lengths
-from evalsweep.tasks.keys import canonical, digest
+from evalsweep.tasks.keys import canonical, digest, group_variant
 from evalsweep.tasks.options import Options, as_asked
 from evalsweep.tasks.prompting import ModelInterface
 from evalsweep.tasks.samples import Sample
@@ -242,4 +242,4 @@ def variant(code: str, data: str, options: dict[str, Any]) -> str:
 def group_keys(group: Group, members: Sequence[tuple[str, str]]) -> tuple[str, str]:
     """Returns a group's task hash and variant, from those of its members."""
     hashes, variants = map(sorted, zip(*members, strict=True))
-    return digest([REVISION, group.digest(), hashes]), digest([group.digest(), variants])
+    return digest([REVISION, group.digest(), hashes]), group_variant(group.digest(), variants)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
 from evalsweep.orchestrator.checkpoints.naming import Namer, on_disk_or
-from evalsweep.orchestrator.store import results
+from evalsweep.orchestrator.store import renames, results
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.results import Place
 from evalsweep.orchestrator.text import label
@@ -22,6 +22,10 @@ def follow(database: Database, checkpoints: Sequence[Checkpoint], notice: Callab
         if checkpoint.kind == "folder":
             by_run[checkpoint.origin].append(checkpoint)
     moves = [move for origin, of_run in by_run.items() for move in _moves(results.places(database, origin), of_run)]
+    # A deleted checkpoint is named from its path alone, which knows nothing of `evalsweep rename`.
+    given = renames.read(database.folder)
+    moves = [(old, Place(*renames.applied(given, new.model, new.checkpoint, new.path), *new[2:])) for old, new in moves]
+    moves = [(old, new) for old, new in moves if old != new]
     for old, new in moves:
         results.move(database, old, new)
     if moves:

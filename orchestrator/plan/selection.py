@@ -1,5 +1,6 @@
 """Finds the tasks and checkpoints that a sweep names, without reading a model or a dataset."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from evalsweep.orchestrator.checkpoints.discovery import (
 from evalsweep.orchestrator.checkpoints.picking import Picker, by_halves
 from evalsweep.orchestrator.plan.clashes import settle_clashes
 from evalsweep.orchestrator.plan.engine_choice import Arguments, split_arguments
+from evalsweep.orchestrator.store.renames import Rename, applied
 from evalsweep.orchestrator.sweep.spec import (
     CheckpointSpec,
     Sweep,
@@ -55,13 +57,15 @@ class Entry:
     def is_hub_pattern(self) -> bool:
         return (reference := hub_reference(self.spec.path)) is not None and is_pattern(reference[1])
 
-    def find(self, kept: Sequence[Checkpoint], known: set[str], notice: Callable[[str], None]) -> Iterator[Candidate]:
+    def find(
+        self, kept: Sequence[Checkpoint], known: set[str], notice: Callable[[str], None], renames: Sequence[Rename] = ()
+    ) -> Iterator[Candidate]:
         """Yields the entry's checkpoints, with those in `kept`, which are gone but for a copy of ours.
 
         `known` has the paths of the checkpoints that have been seen, and gets those that are found.
         """
         try:
-            found = discover(self.spec, notice, known)
+            found = [_renamed(checkpoint, renames) for checkpoint in discover(self.spec, notice, known)]
             known.update(checkpoint.path for checkpoint in found)
         except NothingThere:
             if not kept:
@@ -121,6 +125,8 @@ class Selection:
         self.definitions = {id(task): task.digest() for task in tasks}
         self._taken: list[Checkpoint] = []
         self.known_paths: set[str] = set()
+        self.renames: list[Rename] = []
+        self.further_columns = catalog.further_columns
 
     def tasks(self, checkpoint: CheckpointSpec) -> list[tuple[TaskSpec, Task | Group]]:
         return self._tasks[checkpoint.lengths]
@@ -136,7 +142,7 @@ class Selection:
         errors: list[InputError] = []
         for entry in self.entries:
             try:
-                candidates += entry.find(kept(entry.spec), self.known_paths, self.notices.append)
+                candidates += entry.find(kept(entry.spec), self.known_paths, self.notices.append, self.renames)
                 entry.has_found = True
             except InputError as error:
                 if not (entry.has_found and isinstance(error, NothingThere)):
@@ -149,6 +155,11 @@ class Selection:
             candidates = [candidate for candidate in candidates if id(candidate.checkpoint) in taken]
             errors += clashes
         return distinct(candidates), errors
+
+
+def _renamed(checkpoint: Checkpoint, renames: Sequence[Rename]) -> Checkpoint:
+    model, name = applied(renames, checkpoint.model, checkpoint.name, checkpoint.origin)
+    return checkpoint if model == checkpoint.model else dataclasses.replace(checkpoint, model=model, name=name)
 
 
 def distinct(candidates: Sequence[Candidate]) -> list[Candidate]:

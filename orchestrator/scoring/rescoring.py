@@ -84,11 +84,10 @@ class Rescorer:
         if row.file is None:
             new = self._rescore_group(old, candidates, {*known, *present}, present)
         elif self._hashes.get(row.task_hash) not in {*known, *present}:
-            tasks = (
-                task for task in candidates if isinstance(task, Task) and task.prompting() == old.task["prompting"]
-            )
-            if (task := next(tasks, None)) is None:
-                raise InputError(_ASKS_OTHERWISE, "Run the sweep again.")
+            tasks = [task for task in candidates if isinstance(task, Task)]
+            exact = (task for task in tasks if task.prompting() == old.task["prompting"])
+            if (task := next(exact, None) or next((task for task in tasks if _asks_alike(task, old)), None)) is None:
+                raise InputError(_ASKS_OTHERWISE, "Run the sweep again, or if a group set them, name that with -t.")
             memory, is_watched = Memory(self._database), scoring_files.may_have(task)
             paths = scoring_files.recall(memory, task) if is_watched else []
             call = RescoreTask(store, task, old, {*known, *present}, paths, self._timeout)
@@ -107,7 +106,11 @@ class Rescorer:
     def _rescore_group(
         self, old: Record, named: Sequence[Task | Group], known: set[str], present: dict[str, tuple[int, Record]]
     ) -> Record | None:
-        hashes = [self._hashes.get(member, "") for member in old.task["members"]]
+        hashes = [self._hashes.get(member, member) for member in old.task["members"]]
+        # A member that has been superseded since is not scored again, and says nothing against the group.
+        if hashes == old.task["members"] and any(one.digest() == old.task["definition"] for one in named):
+            self._hashes[old.result["task_hash"]] = old.result["task_hash"]
+            return None
         members = [present[member][1] for member in hashes if member in present]
         names = sorted(member.result["task"] for member in members)
         groups = (
@@ -132,6 +135,16 @@ class Rescorer:
         new = scored.fill(old.rekeyed(new_hash, new_variant, definition=group.digest(), members=hashes), name)
         records.write(self._database.folder, new)
         return new
+
+
+def _asks_alike(task: Task, old: Record) -> bool:
+    """A group can give its tasks a number of examples or a tag. Neither changes what a stored response was asked."""
+    rest = {name: value for name, value in task.config.items() if name not in ("num_fewshot", "tag")}
+    counts = task.config.get("num_fewshot"), old.result["options"].get("fewshot")
+    shots = [{}, *({"num_fewshot": count} for count in counts)]
+    tags = [{}, {"tag": task.config.get("tag")}]
+    spellings = (Task(task.name, rest | count | tag, task.folder) for count in shots for tag in tags)
+    return task.digest() == old.task["definition"] or any(one.prompting() == old.task["prompting"] for one in spellings)
 
 
 def _series(row: Any) -> tuple[str, ...]:

@@ -24,6 +24,8 @@ class Filter:
     steps: tuple[int, int | None] | None = None
     since: float | None = None
     until: float | None = None
+    tokens_per_step: int | None = None
+    """It picks nothing, but places the checkpoints of every model by tokens."""
 
 
 class Where:

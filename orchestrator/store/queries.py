@@ -2,10 +2,10 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from evalsweep.orchestrator.store.database import Database
+from evalsweep.orchestrator.store.database import Database, among
 from evalsweep.orchestrator.store.filter import Filter, Where
 from evalsweep.tasks.keys import digest
 from evalsweep.tasks.options import IGNORED
@@ -54,6 +54,7 @@ _PUBLIC: dict[str, tuple[type, str]] = {
 _INTERNAL: dict[str, tuple[type, str]] = {
     "id": (int, "results.id"),
     "run": (int, "results.run_id"),
+    "record": (str, "results.record"),
     "file": (str, "(SELECT file FROM main.sealed WHERE id = results.sealed_id)"),
     "shards": (object, "tasks.shards"),
     "members": (object, "tasks.members"),
@@ -74,11 +75,6 @@ def _select(columns: Mapping[str, tuple[type, str]], *, counting: bool = True) -
 
 
 SCORES_VIEW = _select(_PUBLIC | {"run": _INTERNAL["run"]})
-
-
-def public(rows: Iterable[Row]) -> list[Row]:
-    """Returns the rows without the fields that say where a result's samples lie."""
-    return [{name: row[name] for name in SCORE_COLUMNS} for row in rows]
 
 
 def scores(database: Database, wanted: Filter, *, main: bool = False) -> list[Row]:
@@ -119,6 +115,36 @@ def _scores(
             for row in rows:
                 row[name] = None if row[name] is None else read(row[name])
     return rows
+
+
+def models(database: Database) -> list[str]:
+    return database.column("SELECT DISTINCT model FROM results UNION SELECT model FROM diverged")
+
+
+def has_task(database: Database, task: str) -> bool:
+    return bool(database.value("SELECT 1 FROM results WHERE task = :task", {"task": task}))
+
+
+def count(database: Database, wanted: Filter) -> int:
+    """Returns the number of the wanted results."""
+    where = Where(wanted)
+    query = f"SELECT count(*) FROM main.results WHERE {' AND '.join(where.results()) or 1}"
+    return int(database.value(query, where.parameters))
+
+
+def metrics_by_task(database: Database) -> dict[str, list[tuple[str, str]]]:
+    """Returns the metrics and filters of every task that has a result."""
+    query = "SELECT DISTINCT task, metric, filter FROM results JOIN scores ON result_id = id WHERE is_current"
+    by_task: dict[str, list[tuple[str, str]]] = {}
+    for task, metric, name in database.rows(query):
+        by_task.setdefault(task, []).append((metric, name))
+    return by_task
+
+
+def variant_counts(database: Database, tasks: Sequence[str]) -> dict[str, int]:
+    """Returns how many current results each variant of these tasks has."""
+    query = f"SELECT variant, count(*) FROM results WHERE is_current AND task {among('tasks')} GROUP BY variant"
+    return dict(database.rows(query, {"tasks": tasks}))
 
 
 def computed_on(database: Database, row: Row) -> list[Row]:

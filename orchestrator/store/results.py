@@ -241,6 +241,13 @@ def move(database: Database, old: Place, new: Place) -> None:
         database.change(f"DELETE FROM sightings WHERE {equal('path', 'model')}", old._asdict())
 
 
+def rename_checkpoint(database: Database, old: tuple[str, str], new: tuple[str, str]) -> None:
+    """Gives all of a checkpoint's results another model and name."""
+    names = ("model", "checkpoint")
+    ids = database.column(f"SELECT id FROM results WHERE {equal(*names)}", dict(zip(names, old, strict=True)))
+    _rename(database, ids, dict(zip(names, new, strict=True)))
+
+
 def _rename(database: Database, ids: Sequence[int], names: Mapping[str, Any]) -> None:
     """Renames results. Each series that they leave or join still has one current result."""
     pairs = database.rows(f"SELECT DISTINCT model, checkpoint FROM results WHERE id {among('ids')}", {"ids": ids})

@@ -4,11 +4,12 @@ import datetime
 import os
 import platform
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from evalsweep.orchestrator.store.database import Database, equal
+from evalsweep.orchestrator.store.database import Database, among, equal
 from evalsweep.tasks.errors import InputError
+from evalsweep.tasks.options import BUDGETS
 
 SILENCE_SECONDS = 120
 
@@ -88,6 +89,20 @@ def read(database: Database, last: int | None = None) -> list[dict[str, Any]]:
             row |= {"state": "killed", "workers": []}
         rows.append(row | {"started_at": timestamp(run.started_at), "updated_at": timestamp(run.updated_at)})
     return rows
+
+
+def chosen_options(database: Database, ids: Collection[int]) -> dict[int, set[tuple[str, str]]]:
+    """Says of each run where its sweep set the number of examples (`fewshot`) or the answers' `budget`.
+
+    Each pair has the name of a task's entry, which is empty for the whole sweep, and the option.
+    """
+    query = f"SELECT id, spec FROM runs WHERE id {among('ids')}"
+    chosen: dict[int, set[tuple[str, str]]] = {}
+    for run in database.objects(query, {"ids": list(ids)}, ["spec"]):
+        for entry in (run.spec, *run.spec.get("checkpoints", ()), *run.spec.get("tasks", ())):
+            is_set = {"fewshot": entry.get("fewshot") is not None, "budget": entry.get("gen", {}).keys() & BUDGETS}
+            chosen.setdefault(run.id, set()).update((entry.get("name", ""), name) for name in is_set if is_set[name])
+    return chosen
 
 
 def living(database: Database) -> set[int]:

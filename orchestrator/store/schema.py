@@ -181,7 +181,44 @@ copies = Table(
     Column("wanted", JSON, nullable=False),
 )
 
+# How far into its training a checkpoint is. `stamp` is that of the trainer's state, when it was read.
+positions = Table(
+    "positions",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("checkpoint", Text, primary_key=True),
+    Column("tokens", Integer),
+    Column("flops", Float),
+    Column("stamp", Text),
+    Column("parameters", Integer),
+)
+models = Table(
+    "models",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("tokens_per_step", Integer, nullable=False),
+)
+
+# The results that could not be had, because the model's outputs were NaN.
+diverged = Table(
+    "diverged",
+    metadata,
+    *(Column(name, Text, primary_key=True) for name in ("model", "checkpoint", "variant", "engine_key")),
+    Column("step", Integer),
+    Column("path", Text, nullable=False),
+    Column("task", Text, nullable=False),
+    Column("finished_at", Float, nullable=False),
+    Column("details", JSON, nullable=False),
+)
+
 # What can be worked out again, kept to save the time.
+derived = Table(
+    "derived",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)
 digests = Table(
     "digests",
     metadata,

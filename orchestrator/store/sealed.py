@@ -30,6 +30,11 @@ def read_lengths(path: Path) -> list[int]:
     return lengths
 
 
+def read_logprobs(path: Path) -> list[Any]:
+    """Returns each response's log-likelihood, or None for one that is a text."""
+    return list(parquet.read(path, ["logprob"])["logprob"].to_pylist())
+
+
 def read_responses(path: Path) -> Iterator[Response]:
     return batches.responses(parquet.read(path, batches.RESPONSE))
 

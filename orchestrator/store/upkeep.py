@@ -26,6 +26,11 @@ def shards_in_use(database: Database, without: Collection[int] = ()) -> set[str]
     return {shard for shards in database.column(query, {"ids": list(without)}) for shard in json.loads(shards)}
 
 
+def task_hashes(database: Database, without: Collection[int]) -> set[str]:
+    query = f"SELECT DISTINCT task_hash FROM results WHERE id NOT {among('ids')}"
+    return set(database.column(query, {"ids": list(without)}))
+
+
 def named(database: Database, wanted: Filter, *, superseded_only: bool) -> Sequence[Any]:
     """Returns the wanted results, each with its sealed file."""
     where = Where(wanted)
@@ -55,6 +60,7 @@ def remove(database: Database, ids: Collection[int]) -> None:
             "DELETE FROM tasks WHERE task_hash NOT IN (SELECT task_hash FROM results)",
             "DELETE FROM fingerprints WHERE fingerprint NOT IN (SELECT fingerprint FROM results)",
             "DELETE FROM engines WHERE engine_key NOT IN (SELECT engine_key FROM results)",
+            "DELETE FROM derived WHERE key NOT IN (SELECT record FROM results UNION SELECT task_hash FROM results)",
         ):
             database.change(statement, {"ids": list(ids)})
 

@@ -145,6 +145,8 @@ class _CheckpointOptions(_TaskOptions):
     """This command turns a distributed checkpoint in `{src}` into a Hugging Face checkpoint in `{dst}`."""
     step_pattern: Annotated[str, AfterValidator(_step_pattern)] | None = None
     """Says where a folder's name has its step, as `Exp1_{step}` does. `{run}` names a curve, and `*` is any text."""
+    tokens_per_step: Annotated[int, BeforeValidator(ranges.tokens)] | None = None
+    """A step of the training has this many tokens, so that queries can place the checkpoints by tokens."""
     every: Count | None = None
     """Takes the first checkpoint at or after each multiple of this many steps."""
     last: Count | None = None
@@ -186,6 +188,8 @@ class Sweep(_CheckpointOptions, _FileOptions):
     """Labels the sweep's results, also those that were already stored."""
     log_to: Annotated[list[Annotated[Text, AfterValidator(_target)]], BeforeValidator(_as_list)] = []
     """These trackers get each score as it is stored: `tensorboard:DIR`, `wandb:PROJECT` or `mlflow:URI`."""
+    log_metric: Annotated[list[Literal["answer_bpb", "answer_prob", "answer_margin"]], BeforeValidator(_as_list)] = []
+    """The trackers get these smooth metrics too."""
     watch: bool = False
     """Goes on evaluating checkpoints as a trainer writes them."""
     idle_exit: Seconds | None = None
@@ -207,6 +211,8 @@ class Sweep(_CheckpointOptions, _FileOptions):
             super().__init__(**settings)
         except ValidationError as error:
             raise _explain(error) from None
+        if self.log_metric and not self.log_to:
+            raise InputError("--log-metric is for a tracker, and there is none.", "Add --log-to, or leave it out.")
         if self.idle_exit and not self.watch:
             raise InputError("--idle-exit ends a watch, and there is none.", "Add --watch, or leave it out.")
 

@@ -4,16 +4,18 @@ import datetime
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent import futures
 from importlib.util import find_spec
 from pathlib import Path
 
 from evalsweep.orchestrator.history import series
+from evalsweep.orchestrator.store import training
+from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.queries import Row
 from evalsweep.orchestrator.sweep.trackers import Target
 from evalsweep.orchestrator.task_process import TaskProcess
-from evalsweep.orchestrator.text import describe_options
+from evalsweep.orchestrator.text import describe_options, is_numbered
 from evalsweep.orchestrator.trackers.clients import Point, SendPoints
 from evalsweep.tasks.errors import InputError
 
@@ -33,9 +35,10 @@ class TrackerFeeds:
     def __bool__(self) -> bool:
         return bool(self._feeds)
 
-    def send(self, rows: Sequence[Row]) -> None:
+    def send(self, database: Database, rows: Sequence[Row]) -> None:
         """Queues the rows without waiting. Call it now and then with none, so that what was held back goes out."""
-        points = [point for row in rows for point in _points(row)]
+        steps = {} if all(map(series.has_number, rows)) else _numbered_steps(database)
+        points = [point for row in rows for point in _points(row, steps.get(row["model"], ()))]
         for feed in self._feeds:
             feed.waiting += points
             feed.advance()
@@ -95,13 +98,26 @@ class _Feed:
         self._on_error(InputError(f"{self._target} {what}.", remedy))
 
 
-def _points(row: Row) -> Iterator[tuple[str, Point]]:
-    """Yields a score's points with their run. Names carry keys, since a tracker joins all of one name in a curve."""
-    model = series.checkpoint_name(row) if row["step"] is None else row["model"]
+def _numbered_steps(database: Database) -> dict[str, set[int]]:
+    steps = defaultdict(set)
+    for model, checkpoint, step in training.places(database):
+        if is_numbered(model, checkpoint, step):
+            steps[model].add(step)
+    return steps
+
+
+def _points(row: Row, steps: Collection[int]) -> Iterator[tuple[str, Point]]:
+    """Yields a score's points with their run. Names carry keys, since a tracker joins all of one name in a curve.
+
+    A final save gets a run of its own, at its model's last step, unless it has a step that no checkpoint has.
+    """
+    model, step = row["model"], max(steps, default=0) if row["step"] is None else row["step"]
+    if not series.has_number(row) and (row["step"] is None or step in steps):
+        model = f"{model}@final" if steps and row["checkpoint"] == model else series.checkpoint_name(row)
     run = f"{model} {series.engine_name(row)} {row['engine_key'][:6]}"
     variant = " ".join(filter(None, [describe_options(row["options"]), row["variant"][:6]]))
     moment = datetime.datetime.fromisoformat(row["finished_at"]).timestamp()
     for group, value in ((row["task"], row["value"]), (f"{row['task']} stderr", row["stderr"])):
         if value is not None:
             name = f"{group.replace('/', '_')}/{series.metric_name(row)} {variant}".replace(",", "")
-            yield run, Point(re.sub(r"[^\w ./-]", "_", name), row["step"] or 0, value, moment)
+            yield run, Point(re.sub(r"[^\w ./-]", "_", name), step, value, moment)

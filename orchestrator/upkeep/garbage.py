@@ -113,6 +113,9 @@ class Garbage:
                 used.update(records.read(store, name).task["shards"])
         if shards := [path for path in store.glob("shards/*/*.parquet") if path.stem not in used]:
             yield GarbageItem("shards", f"{len(shards):,} that no result refers to", shards)
+        tasks = upkeep.task_hashes(self._database, self._ids)
+        if columns := [path for path in store.glob("columns/*/*.json") if path.stem not in tasks]:
+            yield GarbageItem("columns", f"those of {len(columns):,} file(s) that no result refers to", columns)
         in_use = upkeep.files_in_use(self._database, ()) | results.recorded(self._database).keys()
         marks = store.glob("results/*/*.void")
         if left := [mark for mark in marks if mark.relative_to(store).as_posix().removesuffix(".void") not in in_use]:

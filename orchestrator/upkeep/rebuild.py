@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from evalsweep.orchestrator.store import packs, records, results, runs, upkeep
+from evalsweep.orchestrator.store import packs, records, renames, results, runs, upkeep
 from evalsweep.orchestrator.store.database import Damaged, Database
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers import devices
@@ -27,10 +27,10 @@ def rebuild(store: Path) -> Rebuilt:
     with contextlib.closing(Database(store, create=True)) as database:
         recorded = results.recorded(database)
         rebuilt.unreadable += [pack.relative_to(store).as_posix() for pack in packs.damaged(records.folders(store))]
-        missing = []
+        missing, given = [], renames.read(store)
         for name in (name for name in records.names(store) if name not in recorded):
             try:
-                missing.append(records.read(store, name))
+                missing.append(renames.of_record(given, records.read(store, name)))
             except InputError:
                 rebuilt.unreadable.append(name)
         if missing:

@@ -16,7 +16,9 @@ from evalsweep.tasks.questions import conversations
 from evalsweep.tasks.questions.answers import LETTERS, Question, right_choices
 from evalsweep.tasks.questions.columns import Columns, find_columns
 from evalsweep.tasks.questions.tables import Row, read_rows
+from evalsweep.tasks.scores import plain
 
+_LONGEST_KEPT = 2000
 _BOOKKEEPING = re.compile(r"(?i:#|(.*[\W_])?(uu|[qu])?id|index|idx)|.*[a-z](Id|ID)")
 
 
@@ -25,6 +27,8 @@ class Questions:
     docs: list[dict[str, Any]]
     kind: Literal["chosen", "written", "conversation"]
     notices: list[str]
+    further: dict[str, list[Any]]
+    """It has the other columns, such as a category, which are no part of the documents and so of no key."""
 
 
 def read(path: str, columns: Mapping[str, str], answers: str | None, encoding: str | None) -> Questions:
@@ -42,12 +46,15 @@ def read(path: str, columns: Mapping[str, str], answers: str | None, encoding: s
     if others := [name for name in names if name not in used and not _is_bookkeeping(name, rows)]:
         notices.append(
             f"{file.name} is asked without its column(s) {', '.join(name or '(no name)' for name in others)[:200]}.\n"
-            "To put one before the question, add --column context=NAME."
+            "To put one before the question, add --column context=NAME. `scores --by NAME` splits the score by one."
         )
     if answers and (is_chat or not layout.choices):
         notices.append(f"--answers has no effect on {file.name}, which has no choices.")
+    further = _further(rows, [name for name in names if name and name not in (*layout.question, *layout.choices)])
     if is_chat:
-        return Questions([_conversation(f"{file}, {row.where},", row, layout) for row in rows], "conversation", notices)
+        return Questions(
+            [_conversation(f"{file}, {row.where},", row, layout) for row in rows], "conversation", notices, further
+        )
     questions = [_question(f"{file}, {row.where},", row, layout) for row in rows]
     if not layout.choices:
         has_letters = all(re.fullmatch("[A-E]", question.answers[0]) for question in questions)
@@ -60,13 +67,19 @@ def read(path: str, columns: Mapping[str, str], answers: str | None, encoding: s
             {"prompt": f"{question.text}\nAnswer:", "answer": question.answers[0], "accepted": question.answers}
             for question in questions
         ]
-        return Questions(docs, "written", notices)
+        return Questions(docs, "written", notices, further)
     docs = []
     for question, right in zip(questions, right_choices(questions, answers), strict=True):
         listed = "".join(f"\n{letter}. {choice}" for letter, choice in zip(LETTERS, question.choices, strict=False))
         letters = list(LETTERS[: len(question.choices)])
         docs.append({"prompt": f"{question.text}{listed}\nAnswer:", "letters": letters, "right": right})
-    return Questions(docs, "chosen", notices)
+    return Questions(docs, "chosen", notices, further)
+
+
+def _further(rows: Sequence[Row], names: Sequence[str]) -> dict[str, list[Any]]:
+    """Leaves out the columns that hold whole texts or pictures, by which nobody splits a score."""
+    columns = {name: [plain(row.cells.get(name)) for row in rows] for name in names}
+    return {name: cells for name, cells in columns.items() if max(len(str(cell)) for cell in cells) <= _LONGEST_KEPT}
 
 
 def _is_bookkeeping(name: str, rows: Sequence[Row]) -> bool:

@@ -2,7 +2,8 @@
 
 import torch
 
-from evalsweep.workers.engines.tokens import NOT_A_NUMBER, Generation
+from evalsweep.tasks.requests import NOT_A_NUMBER
+from evalsweep.workers.engines.tokens import Generation
 
 
 def read_logprobs(logits: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -89,8 +89,6 @@ class Generation:
 TokenSequence = Scoring | Generation
 """A sequence is an engine's unit of work. A request is one, or one for each window of a long document."""
 
-NOT_A_NUMBER = "the model's output is NaN"
-
 
 def scorings(key: str, spans: list[Span], sink: Sink) -> list[TokenSequence]:
     """Returns the sequences whose sum answers one request."""

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
+from evalsweep.tasks.requests import NOT_A_NUMBER
 from evalsweep.workers.engines.base import Sink
-from evalsweep.workers.engines.tokens import NOT_A_NUMBER, Generation, Scoring, TokenSequence
+from evalsweep.workers.engines.tokens import Generation, Scoring, TokenSequence
 
 _MOST_TOKEN_IDS = 128
 _MOST_SINGLE_ROWS = 4

@@ -44,10 +44,12 @@ def test_table_fits_80_columns_and_keeps_unlike_results_apart(user):
     assert user.call("scores", "-t", TASKS[0], "--format", "md").stdout.replace(TASKS[0], "T").splitlines() == [
         "| checkpoint | T (acc) | T (acc, limit 4) |",
         "| --- | --: | --: |",
-        "| math@100 (imported hf) | 0.1000 ±0.1000 |  |",
-        "| math@200 (imported hf) | 0.2000 ±0.1333 | 0.7500 ±0.2500 |",
-        "| math@1000 (imported hf) | 0.3000 ±0.1528 |  |",
-        "| math@200 (imported vllm) | 0.9000 ±0.1000 |  |",
+        r"| math@100 (imported hf) | 0.1000 \[0.0179, 0.4042\] |  |",
+        r"| math@200 (imported hf) | 0.2000 \[0.0567, 0.5098\] | 0.7500 \[0.3006, 0.9544\] |",
+        r"| math@1000 (imported hf) | 0.3000 \[0.1078, 0.6032\] |  |",
+        r"| math@200 (imported vllm) | 0.9000 \[0.5958, 0.9821\] |  |",
+        "",
+        "Brackets hold a 95% interval, where ± a standard error would mislead.",
     ]
 
 
@@ -55,7 +57,7 @@ def test_plot_has_a_chart_for_each_variant_and_a_curve_for_each_engine(user):
     lines = user.call("scores", "-t", TASKS[0], "--plot").stdout.splitlines()
     assert max(map(len, lines)) <= 80
     assert [line for line in lines if line.startswith(TASKS[0])] == [f"{TASKS[0]}: acc", f"{TASKS[0]} (limit 4): acc"]
-    assert "● math (imported hf): 0.3000 ± 0.1528 at step 1000" in lines
+    assert "● math (imported hf): 0.3000 [0.1078, 0.6032] at step 1000" in lines
     assert sum("(imported vllm): 0.9000" in line for line in lines) == 1
 
 

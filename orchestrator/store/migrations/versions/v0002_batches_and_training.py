@@ -1,4 +1,7 @@
-"""The journal has a row for each batch of responses, where it had one for each response."""
+"""The journal has a row for each batch of responses, where it had one for each response.
+
+New tables say how far into its training each checkpoint is, which have diverged, and what queries have worked out.
+"""
 
 import itertools
 
@@ -12,6 +15,39 @@ _BATCH = 4096
 
 
 def upgrade() -> None:
+    _batch_journal()
+    op.create_table(
+        "positions",
+        sa.Column("model", sa.Text(), primary_key=True),
+        sa.Column("checkpoint", sa.Text(), primary_key=True),
+        sa.Column("tokens", sa.Integer()),
+        sa.Column("flops", sa.Float()),
+        sa.Column("stamp", sa.Text()),
+        sa.Column("parameters", sa.Integer()),
+    )
+    op.create_table(
+        "models",
+        sa.Column("model", sa.Text(), primary_key=True),
+        sa.Column("tokens_per_step", sa.Integer(), nullable=False),
+    )
+    op.create_table(
+        "diverged",
+        *(sa.Column(name, sa.Text(), primary_key=True) for name in ("model", "checkpoint", "variant", "engine_key")),
+        sa.Column("step", sa.Integer()),
+        sa.Column("path", sa.Text(), nullable=False),
+        sa.Column("task", sa.Text(), nullable=False),
+        sa.Column("finished_at", sa.Float(), nullable=False),
+        sa.Column("details", sa.JSON(), nullable=False),
+    )
+    op.create_table(
+        "derived",
+        sa.Column("kind", sa.Text(), primary_key=True),
+        sa.Column("key", sa.Text(), primary_key=True),
+        sa.Column("value", sa.Text(), nullable=False),
+    )
+
+
+def _batch_journal() -> None:
     op.drop_index("journal_by_keys", "journal")
     op.rename_table("journal", "old_journal")
     journal = op.create_table(
