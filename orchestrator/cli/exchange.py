@@ -26,11 +26,11 @@ def report(
     target: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write it.")] = Path("report.html"),
     compare: Annotated[
         tuple[str, str] | None,
-        Option(metavar="A B", help="Whose flipped samples to show. Default: each model's newest checkpoints."),
+        Option(metavar="A B", help="Two checkpoints whose flipped samples to show, or two runs to compare first."),
     ] = None,
     store: StoreOption = None,
 ) -> None:
-    """Write one HTML file, which opens offline: curves, a table, RULER's heat maps, flipped samples and time."""
+    """Write one HTML file, which opens offline: curves, run against run, a table, flipped samples and more."""
     from evalsweep.orchestrator.history.rows import open_store
     from evalsweep.orchestrator.report import page
 

@@ -148,7 +148,9 @@ def speed(
     store: StoreOption = None,
 ) -> None:
     """Time prompts and answers, one at a time, cold and cached. The figures are stored beside the scores."""
+    from evalsweep.orchestrator.plan.selection import renamed
     from evalsweep.orchestrator.single.speed import SpeedCase, SpeedRun
+    from evalsweep.orchestrator.store import renames
     from evalsweep.orchestrator.store.database import Database
 
     cases = [SpeedCase(*_parse_size(text)) for text in split_commas(size)]
@@ -160,8 +162,9 @@ def speed(
         contextlib.closing(SpeedRun(database, hardware, split_commas(tag), output.print_notice)) as speed_run,
     ):
         for candidate in candidates:
+            named = candidate._replace(checkpoint=renamed(candidate.checkpoint, renames.read(database.folder)))
             try:
-                rows += speed_run.time(candidate, cases, runs, output.print_line)
+                rows += speed_run.time(named, cases, runs, output.print_line)
             except InputError as error:
                 speed_run.problems.append(error)
                 output.print_error(error)

@@ -33,7 +33,7 @@ def changes(
 @takes_current
 def noise(wanted: "Filter", alpha: Alpha = 0.05, form: FormatOption = Format.table, store: StoreOption = None) -> None:
     """Show which tasks and metrics are above chance, and have a trend that exceeds their jitter."""
-    from evalsweep.orchestrator.history.noise import LEAST_POINTS, measure
+    from evalsweep.orchestrator.history.noise import measure
     from evalsweep.orchestrator.history.rows import open_store
 
     with open_store(store) as database:
@@ -43,12 +43,12 @@ def noise(wanted: "Filter", alpha: Alpha = 0.05, form: FormatOption = Format.tab
     for row in rows:
         if row["verdict"] in ("improving", "worsening"):
             telling.setdefault(row["task"], f"{row['task']} (by {row['metric']})")
-    too_few = {row["task"] for row in rows if row["checkpoints"] < LEAST_POINTS} - telling.keys()
+    too_few = {row["task"] for row in rows if row["verdict"] in ("too few", "unclear")} - telling.keys()
     silent = {row["task"] for row in rows} - telling.keys() - too_few
     for text, tasks in (
         ("Worth evaluating", list(telling.values())),
         ("Telling nothing over these steps", sorted(silent)),
-        (f"With fewer than {LEAST_POINTS} checkpoints, and so not judged", sorted(too_few)),
+        ("Needing more checkpoints to be judged", sorted(too_few)),
     ):
         if tasks:
             output.print_line(f"{text}: {listed(tasks, 8)}.")

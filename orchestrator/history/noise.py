@@ -19,7 +19,7 @@ COLUMNS |= {"options": object, "label": str, "higher_is_better": bool, "checkpoi
 COLUMNS |= dict.fromkeys(("value", "stderr", "chance"), float) | {"above_chance": bool, "above_chance_since": int}
 COLUMNS |= dict.fromkeys(("trend", "jitter", "signal_to_noise", "p"), float) | {"verdict": str}
 
-LEAST_POINTS = 5
+_LEAST_POINTS = 5
 """With fewer, not even a curve that only rises is unlikely by chance."""
 _LEAST_RATIO = 2
 """A trend must be this many times the jitter, or no two checkpoints could be told apart by it."""
@@ -79,10 +79,12 @@ def _row(curve: Sequence[Row], chance: float | None, alpha: float) -> Row:
     row |= {"trend": trend, "jitter": spread, "signal_to_noise": None if is_smooth else abs(trend) / spread, "p": p}
     if tests[-1] is False and not any(tests[:-1] if p < alpha else ()):
         return row | {"verdict": "at chance"}
-    if len(curve) < LEAST_POINTS:
+    if len(curve) < _LEAST_POINTS:
         return row | {"verdict": "too few"}
-    if p >= alpha or abs(trend) < _LEAST_RATIO * spread:
+    if abs(trend) <= _LEAST_RATIO * spread:
         return row | {"verdict": "flat"}
+    if p >= alpha:
+        return row | {"verdict": "unclear"}
     return row | {"verdict": "improving" if series.sign(last) * trend > 0 else "worsening"}
 
 

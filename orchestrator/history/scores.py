@@ -184,7 +184,7 @@ class _Reader:
     def _of_suite(self, suite: Suite) -> list[Row]:
         wanted = self._wanted
         own_names = {OWN_METRICS[suite.scaled], OWN_METRICS[False]}
-        asked = [*(pattern for pattern in wanted.metrics if pattern not in own_names), *smooth.named(wanted.metrics)]
+        asked = [pattern for pattern in wanted.metrics if pattern not in own_names]
         chosen = [member.metric or "*" for member in suite.members if member.metric or member.filter]
         of_members = dataclasses.replace(
             wanted,

@@ -139,6 +139,9 @@ class Names:
                 shown = name if len(engines) > 1 or row["source"] else ""
                 self._engines[row["engine_key"]] = f"{name} #{row['engine_key'][:6]}" if len(alike) > 1 else shown
 
+    def knows(self, row: Row) -> bool:
+        return row["engine_key"] in self._engines
+
     def options(self, row: Row) -> str:
         return self._options[row["variant"]]
 

@@ -65,7 +65,7 @@ class Entry:
         `known` has the paths of the checkpoints that have been seen, and gets those that are found.
         """
         try:
-            found = [_renamed(checkpoint, renames) for checkpoint in discover(self.spec, notice, known)]
+            found = [renamed(checkpoint, renames) for checkpoint in discover(self.spec, notice, known)]
             known.update(checkpoint.path for checkpoint in found)
         except NothingThere:
             if not kept:
@@ -157,7 +157,7 @@ class Selection:
         return distinct(candidates), errors
 
 
-def _renamed(checkpoint: Checkpoint, renames: Sequence[Rename]) -> Checkpoint:
+def renamed(checkpoint: Checkpoint, renames: Sequence[Rename]) -> Checkpoint:
     model, name = applied(renames, checkpoint.model, checkpoint.name, checkpoint.origin)
     return checkpoint if model == checkpoint.model else dataclasses.replace(checkpoint, model=model, name=name)
 

@@ -63,14 +63,20 @@ def needle_depths(
 
 
 def comparisons(
-    database: Database, subjects: Subjects, named: tuple[str, str] | None, wanted: Filter, notices: list[str]
+    database: Database,
+    subjects: Subjects,
+    named: tuple[str, str] | None,
+    wanted: Filter,
+    names: series.Names,
+    notices: list[str],
 ) -> list[dict[str, Any]]:
     sides = [[matching.scores_of(database, name, wanted) for name in named]] if named else _neighbours(subjects)
     matched = filter(None, (matching.pairs(before, after, wanted) for before, after in sides))
     compared = []
     for pairs in itertools.islice(matched, _MOST_COMPARISONS):
         try:
-            compared.append(_comparison(database, pairs))
+            lines = {names.line(row) for row in pairs[0] if names.knows(row)}
+            compared.append(_comparison(database, pairs) | {"lines": sorted(lines)})
         except InputError as error:
             notices.append(str(error))
     if named and not compared and not notices:
@@ -84,7 +90,9 @@ def _neighbours(subjects: Subjects) -> Iterator[Sequence[Sequence[Row]]]:
     """Yields pairs to compare: each model's newest steps in turn, then those without a step against their first."""
     lines = defaultdict(list)
     for scores in subjects:
-        lines[None if scores[0]["step"] is None else series.line(scores[0])].append(scores)
+        line = lines[None if scores[0]["step"] is None else series.line(scores[0])]
+        if scores[0]["step"] is None or not line or line[-1][0]["step"] != scores[0]["step"]:
+            line.append(scores)
     stepless = lines.pop(None, [])
     turns = itertools.zip_longest(*(reversed(list(itertools.pairwise(line))) for line in lines.values()))
     yield from (pair for turn in turns for pair in turn if pair)

@@ -1,22 +1,23 @@
 """Puts the report's data, script and style into one file."""
 
+import base64
 import datetime
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import resources
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator.durable import users_file
-from evalsweep.orchestrator.history import series
-from evalsweep.orchestrator.report import details
-from evalsweep.orchestrator.store import queries, runs
+from evalsweep.orchestrator.history import axes, scores, series
+from evalsweep.orchestrator.report import details, differences, measures
+from evalsweep.orchestrator.store import runs
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row
-from evalsweep.tasks.errors import InputError
 
 _MOST_RUNS = 30
 
@@ -25,59 +26,73 @@ def write(database: Database, wanted: Filter, compared: tuple[str, str] | None, 
     """Writes the report to `target`, and returns notices of what had to be left out."""
     from plotly.offline import get_plotlyjs
 
-    if not (rows := [row for row in queries.scores(database, wanted, main=True) if row["value"] is not None]):
-        raise InputError("no scores match.", "`evalsweep scores` lists them.")
-    names = series.Names(rows)
-    notices: list[str] = []
-    subjects = series.by_subject(rows, names)
-    places = {series.subject(scores[0]): place for place, scores in enumerate(subjects)}
-    top_ids = {row["id"] for row in (rows if wanted.tasks else series.top_level(rows))}
-    data = {
-        "made": datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
-        "subjects": [
-            {"name": names.subject(row), "line": names.line(row), "step": row["step"]} for row, *_ in subjects
-        ],
-        "measures": [_measure(scores, names, places, top_ids) for scores in series.by_measure(rows)],
-        "depths": details.needle_depths(database, subjects, places, names, notices),
-        "comparisons": details.comparisons(database, subjects, compared, wanted, notices),
-        "runs": _runs(database, {row["run"] for row in rows}),
-        "notices": notices,
-    }
+    data = _data(database, wanted, compared)
     files = resources.files(__package__)
-    parts = {name: (files / f"report.{name}").read_text("utf-8") for name in ("css", "js")}
-    # Within a script element, `</script>` or `<!--` in a model's text would end or change it.
-    parts |= {"plotly": get_plotlyjs(), "data": json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")}
+    # The page must be one file, so each module is its own address.
+    modules = {
+        file.name.removesuffix(".js"): f"data:text/javascript;base64,{base64.b64encode(file.read_bytes()).decode()}"
+        for file in (files / "script").iterdir()
+    }
+    parts = {
+        "css": (files / "report.css").read_text("utf-8"),
+        "modules": json.dumps({"imports": modules}),
+        "plotly": get_plotlyjs(),
+        # Within a script element, `</script>` or `<!--` in a model's text would end or change it.
+        "data": json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+    }
     page = re.sub(r"@@(\w+)@@", lambda match: parts[match[1]], (files / "report.html").read_text("utf-8"))
     with users_file(target) as stream:
         stream.write(page.encode())
-    return notices
+    return list(data["notices"])
 
 
-def _measure(rows: Sequence[Row], names: series.Names, places: dict[Any, int], top_ids: set[int]) -> dict[str, Any]:
-    first = rows[0]
-    ordered = sorted(rows, key=lambda row: places[series.subject(row)])
+def _data(database: Database, wanted: Filter, compared: tuple[str, str] | None) -> dict[str, Any]:
+    notices: list[str] = []
+    scored = measures.read(database, wanted, notices)
+    diverged = scores.diverged(database, wanted, scored)
+    rows = scores.in_order([*scored, *diverged])
+    names = series.Names(rows)
+    subjects = series.by_subject(rows, names)
+    places = {series.subject(first): place for place, (first, *_) in enumerate(subjects)}
+    mains = [row for row in rows if row["main"]]
+    top = {(row["task"], row["variant"]) for row in (mains if wanted.tasks else series.top_measures(mains))}
+    by_measure = sorted(series.by_measure(rows), key=lambda of_measure: not of_measure[0].get("parts"))
+    with_samples = series.by_subject([row for row in scored if row["main"]], names)
+    # --compare names two checkpoints, or else two runs.
+    whole_runs = {row["model"] for row in rows if row["checkpoint"] != row["model"]}
+    checkpoints = None if compared and whole_runs.issuperset(compared) else compared
     return {
-        "task": first["task"],
-        "metric": series.metric_name(first),
-        "options": names.options(first),
-        "hardware": first["options"].get("speed", {}).get("hardware"),
-        "length": first["length"],
-        "sign": series.sign(first),
-        "top": any(row["id"] in top_ids for row in rows),
-        "subjects": [places[series.subject(row)] for row in ordered],
-        "values": [_short(row["value"]) for row in ordered],
-        "stderrs": [_short(row["stderr"]) for row in ordered],
-        "notes": {place: ", ".join(notes) for place, row in enumerate(ordered) if (notes := series.caveats(row))},
+        "made": datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
+        "lines": list(_lines([first for first, *_ in subjects], names)),
+        "subjects": [
+            {"name": names.subject(row), "line": names.line(row), "numbered": series.has_number(row)}
+            | {axis: row[axis] for axis in axes.NAMES}
+            for row, *_ in subjects
+        ],
+        "axes": [axis for axis in axes.NAMES if axis == "step" or any(row[axis] is not None for row, *_ in subjects)],
+        "metrics": sorted({row["metric"] for row in scored if not row["length"]}),
+        "measures": [measures.describe(of_measure, names, places, top) for of_measure in by_measure],
+        "differences": differences.between_runs(database, scored, names, compared or (), wanted, notices),
+        "depths": details.needle_depths(database, with_samples, places, names, notices),
+        "comparisons": details.comparisons(database, with_samples, checkpoints, wanted, names, notices),
+        "runs": list(itertools.islice(_runs(database, scored, names), _MOST_RUNS)),
+        "notices": list(dict.fromkeys([*notices, *scores.divergence_notices(diverged)])),
     }
 
 
-def _short(value: float | None) -> float | None:
-    return None if value is None else float(f"{value:.7g}")
+def _lines(subjects: Sequence[Row], names: series.Names) -> Iterator[dict[str, Any]]:
+    for row, *_ in series.grouped(subjects, series.line).values():
+        engine = {"engine": series.engine_name(row), "key": row["engine_key"][:6]}
+        yield {"name": names.line(row), "model": row["model"]} | engine
 
 
-def _runs(database: Database, ids: set[int]) -> list[dict[str, Any]]:
-    """Returns the runs with these ids, and earlier unfinished ones, whose responses a later run may have scored."""
-    computing = (run for run in runs.read(database) if run["seconds"].get("computing"))
-    wanted = (run for run in computing if run["id"] in ids or (run["state"] != "complete" and run["id"] < max(ids)))
-    fields = ("id", "state", "started_at", "seconds", "tokens")
-    return [{name: run[name] for name in fields} for run in itertools.islice(wanted, _MOST_RUNS)]
+def _runs(database: Database, rows: Sequence[Row], names: series.Names) -> Iterator[dict[str, Any]]:
+    """Yields the runs of these scores, and earlier unfinished ones, whose responses the next may have scored."""
+    by_run = series.grouped(rows, itemgetter("run"))
+    for run in runs.read(database):
+        scoring = min((number for number in by_run if number >= run["id"]), default=None)
+        if run["seconds"].get("computing") and scoring and (scoring == run["id"] or run["state"] != "complete"):
+            yield {name: run[name] for name in ("id", "state", "started_at", "seconds", "tokens")} | {
+                "tasks": sorted({row["task"] for row in by_run[scoring]}),
+                "lines": sorted(set(map(names.line, by_run[scoring]))),
+            }
