@@ -33,14 +33,19 @@ class RequestIndex:
         self._shard_starts = [0, *itertools.accumulate(map(len, tables))]
         firsts = [0, *itertools.accumulate(len(task.shards) for task in tasks)]
         self._task_starts = [self._shard_starts[shard] for shard in firsts]
-        table = pa.concat_tables(tables)
-        self.keys = table["key"].combine_chunks()
-        self._doc_ids = _numbers(table["doc_id"].combine_chunks())
-        generates = np.repeat([task.generates for task in tasks], np.diff(self._task_starts))
-        self.costs = self._costs(_numbers(table["tokens"].combine_chunks()), generates)
-
+        self.keys, doc_ids, tokens = (
+            pa.concat_arrays([chunk for table in tables for chunk in table[name].chunks])
+            for name in ("key", "doc_id", "tokens")
+        )
+        self._doc_ids = _numbers(doc_ids)
+        del tables
+        # Arrow keeps what it has freed, and the driver's peak would be the sum of these steps.
+        pa.default_memory_pool().release_unused()
         # Codes are given in the order in which keys first appear.
         codes = _numbers(self.keys.dictionary_encode().indices)
+        pa.default_memory_pool().release_unused()
+        generates = np.repeat([task.generates for task in tasks], np.diff(self._task_starts))
+        self.costs = self._costs(_numbers(tokens), generates)
         self._is_first = np.diff(np.maximum.accumulate(codes), prepend=-1) > 0
         self._firsts = np.flatnonzero(self._is_first).astype(np.int32)[codes]
         repeated = np.flatnonzero(~self._is_first)
