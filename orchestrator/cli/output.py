@@ -18,7 +18,7 @@ from evalsweep.tasks.errors import InputError
 Row = dict[str, Any]
 
 GAP = 2
-_NARROWEST = 12
+_NARROWEST = 10
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     # At the start of a row, [ and * would be read as arguments of the line break before them.

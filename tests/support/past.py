@@ -5,6 +5,8 @@ import itertools
 import json
 import statistics
 
+import numpy as np
+
 from evalsweep.orchestrator.exchange.importing import Importer
 
 _dates = (f"2026-01-01T00-00-00.{number:06}" for number in itertools.count())
@@ -42,3 +44,31 @@ def take(user, path, *, tags=()):
 
 def marks(right, wrong):
     return [1] * right + [0] * wrong
+
+
+CHOICES = (" a", " bé", " c c", " dd")
+
+
+def remember_choices(user, model, tasks, **settings):
+    """`tasks` gives each task's log-likelihoods, a row for each document. Document `n` has the right choice `n % 4`."""
+    right = {
+        task: [int(max(range(4), key=row.__getitem__) == doc % 4) for doc, row in enumerate(rows)]
+        for task, rows in tasks.items()
+    }
+    path = write_results(user.folder / "past", model, right, **settings)
+    for task, rows in tasks.items():
+        file = path.with_name(f"samples_{task}_{path.stem.removeprefix('results_')}.jsonl")
+        samples = [json.loads(line) for line in file.read_text().splitlines()]
+        for doc, (sample, row) in enumerate(zip(samples, rows, strict=True)):
+            asked = {f"gen_args_{n}": {"arg_0": f"Question {doc}?", "arg_1": text} for n, text in enumerate(CHOICES)}
+            sample |= {"arguments": asked, "target": str(doc % 4), "resps": [[[float(one), False]] for one in row]}
+            sample["doc"] |= {"level": doc % 3, "meta": {"half": "low" if doc < len(rows) / 2 else "high"}}
+        file.write_text("".join(json.dumps(sample) + "\n" for sample in samples))
+    take(user, path)
+
+
+def likelihoods(skill, count=120, seed=0, noise=0.05):
+    """Documents differ much in how hard they are, and a checkpoint adds its `skill` and a little noise of its own."""
+    rows = np.random.default_rng(count).normal(-12, 2, (count, 4))
+    rows[np.arange(count), np.arange(count) % 4] += skill
+    return rows + np.random.default_rng(seed).normal(0, noise, rows.shape)

@@ -5,8 +5,9 @@ import pytest
 from scipy import stats
 from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.multitest import multipletests
+from statsmodels.stats.proportion import proportion_confint
 
-from evalsweep.orchestrator.history import inference
+from evalsweep.orchestrator.history import inference, intervals, noise
 
 TRIALS = 2000
 
@@ -84,3 +85,63 @@ def test_detectable_difference_is_found_four_times_in_five(n, share):
         inference.paired(*flips(random, n, (share + size) / 2, (share - size) / 2), 0.05) for _ in range(TRIALS)
     ]
     assert 0.77 <= np.mean([difference.p < 0.05 for difference in differences]) <= 0.88
+
+
+@pytest.mark.parametrize(("right", "n"), [(0, 40), (40, 40), (1, 2), (7, 300), (1, 1)])
+def test_share_has_wilsons_interval(right, n):
+    stderr = stats.sem([1] * right + [0] * (n - right)) if n > 1 else None
+    expected = proportion_confint(right, n, method="wilson")
+    assert intervals.interval("acc", right / n, stderr, n) == pytest.approx(expected, abs=1e-12)
+
+
+def test_other_metrics_have_a_normal_interval_that_stays_where_the_metric_can_be():
+    assert intervals.interval("answer_margin", 0.1, 0.2, 50) == pytest.approx(stats.norm.interval(0.95, 0.1, 0.2))
+    assert intervals.interval("perplexity", 3, 2, 50)[0] == 0
+    assert intervals.interval("f1", 0.5, None, 50) == (None, None)
+
+
+def test_interval_of_a_mean_of_small_shares_covers_the_truth():
+    random, shares, sizes, hits = np.random.default_rng(0), (0.01, 0.05), (40, 60), 0
+    for _ in range(TRIALS):
+        values = random.binomial(sizes, shares) / sizes
+        rows = [
+            {"metric": "acc", "value": value, "stderr": (value * (1 - value) / (n - 1)) ** 0.5, "n": n}
+            for value, n in zip(values, sizes, strict=True)
+        ]
+        low, high = intervals.of_sum(values.mean(), [(0.5, row) for row in rows])
+        assert low >= 0
+        hits += low <= 0.03 <= high
+    assert hits / TRIALS > 0.92
+
+
+def test_weighted_tasks_get_welchs_test():
+    one, other = np.random.default_rng(0).normal(0.1, 1, 30), np.random.default_rng(1).normal(0.2, 3, 12)
+    difference = inference.stratified([one, other], [0.7, 0.3], 0.05)
+    expected = stats.ttest_ind(0.7 * one, -0.3 * other, equal_var=False)
+    assert (difference.p, difference.low, difference.high) == pytest.approx(
+        (expected.pvalue, *expected.confidence_interval())
+    )
+
+
+@pytest.mark.parametrize("sizes", [(20, 300), (100, 100, 100), (8, 8)])
+def test_suite_of_equal_checkpoints_is_rarely_called_different(sizes):
+    random, weights = np.random.default_rng(0), [1 / len(sizes)] * len(sizes)
+    changes = ([np.subtract(*flips(random, n, 0.1, 0.1)) for n in sizes] for _ in range(TRIALS))
+    assert np.mean([inference.stratified(parts, weights, 0.05).p < 0.05 for parts in changes]) < 0.065
+
+
+def test_trend_is_theil_and_sens_with_kendalls_test():
+    steps, values = np.array([0.0, 10, 30, 40, 80, 90]), np.array([5, 1.2, 1.1, 1.15, 1.0, 0.9])
+    slopes = [(values[j] - values[i]) / (steps[j] - steps[i]) for j in range(6) for i in range(j)]
+    assert inference.trend(steps, values) == pytest.approx((90 * np.median(slopes), 2 * 6 / 720))
+
+
+def test_jitter_is_the_noise_whatever_the_trend_and_the_spacing():
+    random = np.random.default_rng(0)
+    steps = np.cumsum(random.integers(1, 5, 4000)).astype(float)
+    assert noise.jitter(steps, 0.01 * steps + random.normal(0, 0.02, 4000)) == pytest.approx(0.02, rel=0.06)
+
+
+def test_curve_of_pure_noise_rarely_has_a_trend():
+    random = np.random.default_rng(0)
+    assert np.mean([inference.trend(np.arange(8.0), random.random(8))[1] < 0.05 for _ in range(500)]) < 0.06
