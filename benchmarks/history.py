@@ -23,7 +23,14 @@ QUERIES = {
     "one task": ("scores", "-t", "task_7"),
     "a glob and a range": ("scores", "-m", "model-1", "-t", "task_1*", "--steps", "1000:2000"),
 }
+CURVES = {
+    "a smooth metric's curve": ("-t", "task_7", "--metric", "answer_bpb"),
+    "the curve of a suite of 3 tasks": ("-t", "core"),
+}
 OTHERS = {
+    "compare --along": ("compare", "model-1", "model-2", "--along", "step", "-t", "task_7"),
+    "changes": ("changes", "-m", "model-1", "-t", "task_7"),
+    "noise": ("noise", "-m", "model-1", "-t", "task_7"),
     "compare": ("compare", "model-1@1000", "--against", "previous"),
     "best": ("best", "-m", "model-1", "-t", "task_7"),
 }
@@ -34,11 +41,11 @@ def fill(store, count):
     """Results share a few sealed files, since a query's cost does not depend on how many there are."""
     chance = random.Random(0)
     samples = [
-        Sample(n, freeze({"n": n}), freeze("yes"), (Request("generate_until", f"Question {n}?"),))
+        Sample(n, freeze({"n": n}), freeze(0), tuple(Request("loglikelihood", f"Question {n}?", text) for text in "AB"))
         for n in range(SAMPLES)
     ]
     task = {"definition": "", "data": None, "prompting": None, "total": SAMPLES, "members": []}
-    task["shards"] = shards.write(store, ((sample, sample.request_keys(), [1]) for sample in samples))
+    task["shards"] = shards.write(store, ((sample, sample.request_keys(), [1, 1]) for sample in samples))
     files = []
     for number in range(50):
         right = [int(chance.random() < 0.3 + number / 100) for _ in samples]
@@ -46,7 +53,8 @@ def fill(store, count):
         scores = [Score(name, "none", value, stderr, SAMPLES, True) for name in ("acc", "acc_norm")]
         name = f"results/00/{number}.parquet"
         marks = [{"none": {"metrics": {"acc": mark, "acc_norm": mark}, "filtered": ["yes"]}} for mark in right]
-        sealed.write(store, Record(name, {}, {}, {}, task, scores, name), [[Response("", "yes")]] * SAMPLES, marks)
+        responses = [[Response("", logprob=mark - 2 - chance.random()), Response("", logprob=-2)] for mark in right]
+        sealed.write(store, Record(name, {}, {}, {}, task, scores, name), responses, marks)
         files.append((name, scores))
     with contextlib.closing(Database(store, create=True)) as database:
         database.rows("PRAGMA synchronous = OFF")
@@ -56,9 +64,10 @@ def fill(store, count):
             result = {"model": model, "checkpoint": f"step_{step}", "step": step, "path": f"/runs/{model}/step_{step}"}
             result |= {"fingerprint": digest(number), "engine_key": "0", "options": {}, "finished_at": time.time()}
             for name in (f"task_{n}" for n in range(TASKS)):
-                name, scores = files[40 * number // count + chance.randrange(10)]
+                file, scores = files[40 * number // count + chance.randrange(10)]
                 keys = {"task": name, "task_hash": digest(name), "variant": digest(name)}
-                results.add(database, Record(name, result | keys, {}, {"engine": "vllm"}, task, scores, name), run)
+                record = Record(f"{number}-{name}", result | keys, {}, {"engine": "vllm"}, task, scores, file)
+                results.add(database, record, run)
         runs.update(database, run, state="complete")
 
 
@@ -84,9 +93,15 @@ def queries(folder):
             pairs = [[timed([EVALSWEEP, *line], subfolder).seconds for line in (["--help"], words)] for _ in range(7)]
             bare, query = map(statistics.median, zip(*pairs, strict=True))
             print(f"  scores of {name}: {query:.2f} s; --help: {bare:.2f} s; {query / bare:.1f} times")
+        timed([EVALSWEEP, "suite", "core", "-t", "task_7,task_8,task_9"], subfolder)
+        for name, flags in CURVES.items():
+            lines = [EVALSWEEP, *QUERIES["one task"]], [EVALSWEEP, "scores", *flags]
+            first = timed(lines[1], subfolder).seconds
+            pairs = [[timed(line, subfolder).seconds for line in lines] for _ in range(7)]
+            plain, query = map(statistics.median, zip(*pairs, strict=True))
+            print(f"  {name}: {first:.1f} s at first; then {query:.2f} s, {query / plain:.1f} times one task's curve")
         for name, words in (OTHERS | {"report": ("report",)}).items():
             print(f"  {name}: {timed([EVALSWEEP, *words], subfolder).seconds:.1f} s", flush=True)
         print(f"  the report has {(subfolder / 'report.html').stat().st_size / 1e6:.1f} MB")
-        open_report(subfolder / "report.html") if shutil.which("chromium") else print(
-            "  there is no Chromium to open it"
-        )
+        if shutil.which("chromium"):
+            open_report(subfolder / "report.html")

@@ -35,7 +35,7 @@ def notices(rows: Sequence[Row]) -> list[str]:
     texts = []
     for task, of_task in series.grouped(clear, itemgetter("task", "label")).items():
         ways = [
-            f"{verdict} by {' and '.join(dict.fromkeys(row['metric'] for row in alike))}"
+            f"{verdict} by {', '.join(dict.fromkeys(row['metric'] for row in alike))}"
             for verdict, alike in series.grouped(of_task, itemgetter("verdict")).items()
         ]
         name = f"{task[0]} ({task[1]})" if task[1] else task[0]

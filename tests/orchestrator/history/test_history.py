@@ -69,9 +69,9 @@ def test_sql_reads_the_views(user):
 
 def test_views_and_rows_have_the_documented_columns(user):
     store = Store(user.store)
-    docs = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("results", "history"))
-    tables = [store.sql(f"SELECT * FROM {view} LIMIT 1") for view in ("scores", "runs")]
-    tables += [store.compare("math@100", "math@1000"), store.best(engine="hf"), store.samples()]
+    docs = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("results", "history", "statistics"))
+    tables = [store.sql(f"SELECT * FROM {view} LIMIT 1") for view in ("scores", "samples", "runs")]
+    tables += [store.compare("math@100", "math@1000"), store.best(engine="hf"), store.samples(), store.noise()]
     assert [name for table in tables for name in table.column_names if f"`{name}`" not in docs] == []
 
 
