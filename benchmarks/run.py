@@ -12,6 +12,7 @@ import large_cluster
 import long_context
 import mmlu
 import overhead
+import search
 import simulation
 
 from evalsweep.workers import devices
@@ -31,6 +32,8 @@ BENCHMARKS = {
     "throughput": overhead.throughput,
     "long-prompts": overhead.long_prompts,
     "history": history.queries,
+    "search-simulated": search.simulated,
+    "race": search.real,
     "simulation": simulation.report,
     "large-cluster": large_cluster.report,
 }

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from evalsweep.orchestrator.checkpoints.discovery import NothingThere
 from evalsweep.orchestrator.cluster import Cluster
@@ -46,6 +46,9 @@ from evalsweep.tasks.redaction import redact
 from evalsweep.workers import devices
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.messages import Deadlines, Notice
+
+if TYPE_CHECKING:
+    from evalsweep.orchestrator.driver.steering import Steering
 
 Mode = Literal["run", "dry-run", "prepare"]
 
@@ -107,11 +110,11 @@ class Run:
         self._since = self._first_counted_run()
         self._make_processes(mode)
         unconverted = [candidate for candidate in candidates if self._converter.is_due(candidate.checkpoint)]
-        needs_intake = sweep.watch or sweep.stage or unconverted
-        if needs_intake and any(entry.spec.engine == "server" for entry in self._selection.entries):
+        self._needs_intake = bool(sweep.watch or sweep.stage or unconverted)
+        if self._needs_intake and any(entry.spec.engine == "server" for entry in self._selection.entries):
             raise InputError("a server keeps the weights that it has.", "Leave out --watch, --stage and --convert.")
         if mode == "run":
-            self._drive(candidates, None if needs_intake else self._plan(candidates, will_run=True))
+            self._compute(candidates)
         elif mode == "prepare":
             jobs = self._plan(candidates)
             self._report_planning(candidates)
@@ -124,6 +127,9 @@ class Run:
             self._report_planning(candidates)
             preview(self._database, jobs, self._since, self._outcome, self._problems, self._display)
             self._outcome.status = "dry-run"
+
+    def _compute(self, candidates: list[Candidate]) -> None:
+        self._drive(candidates, None if self._needs_intake else self._plan(candidates, will_run=True))
 
     def _find(self, *, watching: bool) -> list[Candidate]:
         has_store = Database.exists(self._store)
@@ -192,8 +198,11 @@ class Run:
         self._outcome.seconds["preparing"] = time.monotonic() - self._started
         self._problems.release(self._display.problem)
 
-    def _drive(self, candidates: list[Candidate], jobs: list[Job] | None) -> None:
-        """Runs the jobs. Without jobs, the candidates are taken in while the first of them already run."""
+    def _drive(self, candidates: list[Candidate], jobs: list[Job] | None, steering: "Steering | None" = None) -> int:
+        """Runs the jobs, and those that `steering` admits, and returns the run's id.
+
+        If `jobs` is None, the candidates are taken in while the first of them already run.
+        """
         sweep, database, outcome, problems = self._sweep, self._database, self._outcome, self._problems
         if sweep.stage:
             staging.check_folder(sweep.stage)
@@ -201,7 +210,8 @@ class Run:
         self._signals.defer(lambda: self._events.put(None))
         run_id = runs.start(database, self._spec, devices.versions(), devices.hardware(), forced=self._force)
         renaming.follow(database, [candidate.checkpoint for candidate in candidates], self._display.notice)
-        sightings.see(database, run_id, (candidate.checkpoint for candidate in candidates))
+        if not steering:  # A checkpoint that a policy passes over lacks nothing.
+            sightings.see(database, run_id, (candidate.checkpoint for candidate in candidates))
         recorder = Recorder(
             database, self._process, run_id, sweep.score_timeout, problems, self._events.put, self._display.notice
         )
@@ -223,7 +233,7 @@ class Run:
             events=self._events,
             log=self._log,
         )
-        driver = Driver(context, sweep, self._since)
+        driver = Driver(context, sweep, self._since, steering)
         try:
             intake = self._start_intake(candidates, run_id) if jobs is None else None
             if not driver.run(jobs or [], intake):
@@ -244,6 +254,7 @@ class Run:
             self._display.notice(text)
         if outcome.status == "incomplete" and problems.all_input and not outcome.requests.done:
             raise problems.as_error()
+        return run_id
 
     def _start_intake(self, candidates: list[Candidate], run_id: int) -> Intake:
         announce, deliver = self._display.announce, self._events.put

@@ -21,6 +21,7 @@ from evalsweep.orchestrator.cli import (
     query,
     rescore,
     run,
+    search,
     single,
     tasks,
     trends,
@@ -35,6 +36,8 @@ from evalsweep.workers.process.environment import collect_garbage_rarely
 COMMANDS: dict[str, dict[str, Command]] = {
     "Evaluate checkpoints": {
         "run": run.run,
+        "race": search.race,
+        "bisect": search.bisect,
         "prepare": run.prepare,
         "status": query.status,
         "tasks": tasks.tasks,

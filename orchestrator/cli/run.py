@@ -1,7 +1,9 @@
 """Defines `evalsweep run` and `prepare`."""
 
+import contextlib
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,10 +18,13 @@ from evalsweep.tasks.errors import InputError
 
 if TYPE_CHECKING:
     from evalsweep.orchestrator.api import Mode
+    from evalsweep.orchestrator.driver.display import Display
     from evalsweep.orchestrator.outcome import Outcome
     from evalsweep.orchestrator.sweep.spec import Sweep
 
 JsonOption = Annotated[bool, Option("--json", help="Print the outcome as JSON.")]
+DryRunOption = Annotated[bool, Option("--dry-run", help="Show what is stored, what is pending, and why.")]
+ForceOption = Annotated[bool, Option("--force", help="Compute afresh, and supersede stored results.")]
 
 _SHORTCUTS = {
     "prefix_sharing": "shared prefixes",
@@ -40,8 +45,8 @@ _WAITS = {
 def run(
     sweep: "Sweep",
     store: StoreOption = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show what is stored, what is pending, and why.")] = False,
-    force: Annotated[bool, Option("--force", help="Compute afresh, and supersede stored results.")] = False,
+    dry_run: DryRunOption = False,
+    force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Evaluate checkpoints on tasks. Run it again to resume."""
@@ -57,12 +62,20 @@ def prepare(sweep: "Sweep", store: StoreOption = None, as_json: JsonOption = Fal
 def execute(sweep: "Sweep", store: Path | None, mode: "Mode", *, force: bool) -> tuple["Outcome", int | None]:
     """Runs the sweep with a display, and returns its outcome and the signal that interrupted it, if any."""
     from evalsweep.orchestrator.api import Run
-    from evalsweep.orchestrator.driver.display import Display
     from evalsweep.orchestrator.store import store_folder
+
+    with displayed() as display:
+        return Run(sweep, store_folder(store), display, force=force).execute(mode)
+
+
+@contextlib.contextmanager
+def displayed() -> Iterator["Display"]:
+    """Gives a run its display. An error that this has shown is not printed again."""
+    from evalsweep.orchestrator.driver.display import Display
 
     with Display() as display:
         try:
-            return Run(sweep, store_folder(store), display, force=force).execute(mode)
+            yield display
         except InputError as error:
             if any(str(error).startswith(shown) for shown in display.shown):
                 raise typer.Exit(2) from None
@@ -77,10 +90,18 @@ def finish(outcome: "Outcome", signal: int | None, *, as_json: bool) -> None:
         output.print_rows(Format.table, outcome.plan, views.plan)
     elif outcome.scores:
         output.print_rows(Format.table, outcome.scores, views.scores)
+    summarise(outcome)
+    raise typer.Exit(exit_status(outcome, signal))
+
+
+def summarise(outcome: "Outcome") -> None:
     print(_summary(outcome), *_fallbacks(outcome), sep="\n", file=sys.stderr)
+
+
+def exit_status(outcome: "Outcome", signal: int | None) -> int:
     if outcome.status == "interrupted" and signal:
-        raise typer.Exit(128 + signal)
-    raise typer.Exit(1 if outcome.problems else 0)
+        return 128 + signal
+    return 1 if outcome.problems else 0
 
 
 def _fallbacks(outcome: "Outcome") -> list[str]:

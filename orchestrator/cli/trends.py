@@ -28,6 +28,8 @@ def changes(
     output.print_notices(found.notices)
     count = f"{len(found.rows):,} change(s)" if found.rows else "No change"
     output.print_line(f"{count} among {found.looks:,} pair(s) of neighbours, with p corrected for all of them.")
+    if found.diverged:
+        output.print_line(f"Beyond those, the run has diverged at {found.diverged[0]}.")
 
 
 @takes_current
@@ -43,7 +45,7 @@ def noise(wanted: "Filter", alpha: Alpha = 0.05, form: FormatOption = Format.tab
     for row in rows:
         if row["verdict"] in ("improving", "worsening"):
             telling.setdefault(row["task"], f"{row['task']} (by {row['metric']})")
-    too_few = {row["task"] for row in rows if row["verdict"] in ("too few", "unclear")} - telling.keys()
+    too_few = {row["task"] for row in rows if row["verdict"] == "too few"} - telling.keys()
     silent = {row["task"] for row in rows} - telling.keys() - too_few
     for text, tasks in (
         ("Worth evaluating", list(telling.values())),

@@ -68,8 +68,7 @@ def overall(rows: list[Row], alpha: float) -> Table:
     def cells() -> Iterator[dict[str, str]]:
         for _, group in itertools.groupby(rows, key=lambda row: id(row["overall"])):
             first, *_ = points = list(group)
-            ways = {point["verdict"] for point in points}
-            crossing = "the runs cross: B is better at some points, and worse at others" * (ways >= {"better", "worse"})
+            crossing = "B is better at some points, and worse at others" * (first["overall"]["verdict"] == "mixed")
             yield (
                 {"over all points": _measure(first), "points": str(len(points))}
                 | _test(first["overall"], alpha)

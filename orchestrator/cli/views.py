@@ -72,7 +72,9 @@ def runs(rows: list[Row]) -> Table:
                 "time": duration(row["seconds"].get("total", (updated - started).total_seconds())),
                 "requests": f"{row['requests']['done']:,}/{row['requests']['total']:,}",
                 "tasks": excerpts.start(", ".join(task["name"] for task in row["spec"].get("tasks", ())), 120),
-                "details": "; ".join([*workers, *missing, *problems]),
+                "details": "; ".join(
+                    filter(None, [(row.get("verdict") or {}).get("sentence"), *workers, *missing, *problems])
+                ),
             }
         )
     return Table(cells, right=("id", "time", "requests"), wrapped=("tasks",), below="details")

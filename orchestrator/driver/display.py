@@ -2,8 +2,8 @@
 
 import sys
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Protocol, Self
 
 from evalsweep.orchestrator.driver.jobs import JobState, Stage
 from evalsweep.orchestrator.driver.meter import Meter
@@ -17,6 +17,15 @@ _LINE_SECONDS = 30
 _MOST_ROWS = 16
 
 
+class Picture(Protocol):
+    """It is shown in place of the jobs' progress, while a policy steers the run."""
+
+    def draw(self) -> "RenderableType": ...
+
+    def news(self) -> Iterable[str]:
+        """Returns the lines for a log, where nothing can be drawn."""
+
+
 class Display:
     def __init__(self, *, enabled: bool = True) -> None:
         self._enabled = enabled
@@ -24,6 +33,7 @@ class Display:
         self._live: Live | None = None
         self._printed_stages: dict[int, Stage] = {}
         self._last_line = time.monotonic()
+        self.picture: Picture | None = None
         self.shown: set[str] = set()
         """These problems have been printed."""
 
@@ -52,11 +62,15 @@ class Display:
 
     def show(self, jobs: Sequence[JobState]) -> None:
         if self._terminal:
-            self._draw(_table(jobs))
+            self._draw(self.picture.draw() if self.picture else _table(jobs))
             return
+        for line in self.picture.news() if self.picture else ():
+            self._print(line)
         due = time.monotonic() - self._last_line > _LINE_SECONDS
         for job in jobs:
             changed = self._printed_stages.get(job.number) is not job.stage
+            if job.is_visit and job.stage is not Stage.RUNNING:
+                continue
             has_computed = job.number in self._printed_stages or job.meter.tokens_computed
             if job.stage in (Stage.LOADING, Stage.RUNNING) and (changed or due):
                 self._print(", ".join(filter(None, [f"{printable(job.label)}: {job.stage}", *_figures(job.meter)])))

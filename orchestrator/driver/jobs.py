@@ -75,6 +75,11 @@ class JobState:
     """It has the reason of each failed request, by the task that lacks its response."""
     error: InputError | None = None
     """It says why the job was given up."""
+    is_visit: bool = False
+    """A policy has it compute only part of its requests, so it owes no results."""
+    is_repeat: bool = False
+    """Its checkpoint has had an earlier visit in this run."""
+    has_answers: bool = False
 
     def enter(self, stage: Stage) -> None:
         assert stage is self.stage or stage in _NEXT_STAGES[self.stage], f"a job that is {self.stage} cannot be {stage}"
@@ -165,11 +170,12 @@ class ActiveJobs:
             state.error = about(state.job.checkpoint, error)
             self._problems.add(state.error, of_input=of_input)
 
-    def report_failures(self, state: JobState) -> None:
-        """Tells of each task that lacks responses. One whose outputs were mostly NaN is stored as diverged."""
+    def report_failures(self, state: JobState) -> bool:
+        """Tells of each task that lacks responses. Returns whether one has diverged, with mostly NaN for outputs."""
         diverged = []
         for planned, reasons in state.failures.items():
-            if 2 * reasons.count(NOT_A_NUMBER) > planned.requests:
+            is_all_nan = state.is_visit and not state.has_answers and set(reasons) == {NOT_A_NUMBER}
+            if is_all_nan or 2 * reasons.count(NOT_A_NUMBER) > planned.requests:
                 diverged.append(planned)
                 continue
             failed = f"{len(reasons):,} request(s) failed ({reasons[0]})"
@@ -184,6 +190,7 @@ class ActiveJobs:
             error = InputError(f"{state.label} has diverged: {NOT_A_NUMBER}, so it has no score on {tasks}.", remedy)
             self._problems.add(error, of_input=False)
         state.failures.clear()
+        return bool(diverged)
 
     def end_scored(self) -> None:
         """Ends the jobs whose scoring is over."""
@@ -191,13 +198,15 @@ class ActiveJobs:
         for state in self.at(Stage.SCORING):
             if state.results.scoring:
                 continue
-            state.enter(Stage.DONE if state.results.are_complete else Stage.FAILED)
+            state.enter(Stage.DONE if state.results.are_complete or state.is_visit else Stage.FAILED)
             del self._unended[state.number]
             if state.results.stored_keys:
                 responses.trim_journal(self._database, responses.Scope(*state.job.response_keys, self._since))
                 self._packer.submit(records.pack, self._database.folder, state.job.fingerprint)
             self._release_lease(state)
             checkpoint = state.job.checkpoint
+            if state.is_visit and not state.results.are_complete:
+                continue
             if state.owes_results:
                 if state.job.hashed:
                     key = queries.unfinished_key(checkpoint.model, checkpoint.name, self._run_id)
@@ -205,6 +214,7 @@ class ActiveJobs:
                 continue
             # A sweep can name one checkpoint twice, with other settings.
             owing = [other for other in self._by_checkpoint[checkpoint.model, checkpoint.name] if other.owes_results]
+            owing = [other for other in owing if not other.is_visit]
             if all(other.job.checkpoint.copy != checkpoint.copy for other in owing):
                 staging.unstage(self._database, state.job)
             if not owing:

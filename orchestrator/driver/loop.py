@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from evalsweep.orchestrator.cluster import Cluster
 from evalsweep.orchestrator.driver.display import Display
@@ -35,6 +35,9 @@ from evalsweep.orchestrator.watch.intake import Admitted, Intake, Rejected
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers import messages
 from evalsweep.workers.batches import Answers, size
+
+if TYPE_CHECKING:
+    from evalsweep.orchestrator.driver.steering import Steering
 
 _TICK_SECONDS = 0.5
 _SUSPENSION_SECONDS = 900
@@ -66,8 +69,9 @@ class _PoolStopped(InputError):
 
 
 class Driver:
-    def __init__(self, run: RunContext, sweep: Sweep, since: int) -> None:
-        """Only what run `since` or a later one has stored is reused."""
+    def __init__(self, run: RunContext, sweep: Sweep, since: int, steering: "Steering | None" = None) -> None:
+        """Only what run `since` or a later one has stored is reused. With `steering`, a policy says what to compute."""
+        self._steering = steering
         self._run = run
         self._sweep = sweep
         self._since = since
@@ -97,13 +101,16 @@ class Driver:
             for job in jobs:
                 self._admit(Admitted(job))
             while not run.signals.received:
+                for job in self._steering.due() if self._steering else ():
+                    self._admit(Admitted(job))
+                wants_more = self._steering and not self._steering.rounds.is_over
                 self._carry_out_schedule()
                 if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
                     self._save_responses()
                 self._commit_scored(_COMMIT_SECONDS)
-                if self._scheduler.finished and not intake and not self.jobs.at(Stage.ELSEWHERE):
+                if self._scheduler.finished and not (intake or wants_more) and not self.jobs.at(Stage.ELSEWHERE):
                     self._workers.release_idle(0)  # Their GPUs need not wait for the last scores.
-                if self.jobs.have_work:
+                if self.jobs.have_work or wants_more:
                     self._had_work_at = time.monotonic()
                 elif not intake or (intake.is_over(self._had_work_at) and run.events.empty()):
                     return True
@@ -241,7 +248,10 @@ class Driver:
     def _admit(self, admitted: Admitted) -> None:
         job = admitted.job
         state = self.jobs.admit(job, admitted.replaces)
-        self._progress.admitted(state.meter)
+        if self._steering:
+            self._steering.admitted(state)
+        else:
+            self._progress.admitted(state.meter)
         if job.hashed and (pending := PendingRequests(self._run.database, job, self._since)).all_results_are_stored:
             self._queue(state, pending)
         else:
@@ -291,7 +301,10 @@ class Driver:
     def _queue(self, state: JobState, pending: PendingRequests) -> None:
         requests = pending.find(self._indexes)
         tokens = pending.index.costs.of(requests).tokens if requests else 0
-        self._progress.opened(state.meter, reused=state.job.requests - size(requests), tokens=tokens)
+        self._progress.opened(state, reused=state.job.requests - size(requests), tokens=tokens)
+        if self._steering:
+            self._steering.opened(state, requests)
+            requests = self._steering.release(state, pending, is_awaited=self._scheduler.has_queue)
         training.record(self._run.database, state.job)
         self._run.recorder.adopt(state.results, pending.stored)
         self._score(state, pending, [planned for planned, left in pending.left.items() if not left])
@@ -299,6 +312,7 @@ class Driver:
             state.pending = pending
             state.enter(Stage.LOADING)
             self._scheduler.opened(state.number, requests, pending.index.costs)
+            state.meter.tokens_left = self._scheduler.tokens_left(state.number)
         else:
             self._close(state)
 
@@ -308,6 +322,8 @@ class Driver:
         can_swap = self._sweep.swap and state.job.swap_key is not None
         self._scheduler.loaded(event.worker, event.capacity, event.seconds, swapped=event.swapped, can_swap=can_swap)
         self._workers.loaded(event)
+        if self._steering:
+            self._steering.loaded(event, can_swap=can_swap)
         self._progress.loaded(state, event, self._workers[event.worker].node)
 
     def _receive(self, state: JobState, output: messages.Output) -> None:
@@ -315,6 +331,7 @@ class Driver:
         assert pending
         self._awaiting_reply.add(output.worker)
         if answered := output.answered:
+            state.has_answers = True
             self._recovery.progressed(state.faults, output.worker)
             self._unsaved += [(pending.scope, batch) for batch in output.answers]
         _note_failures(state, output.failures)
@@ -322,8 +339,18 @@ class Driver:
         is_exhausted = self._scheduler.answered(output.worker, finished, output.seconds)
         self._progress.received(state.meter, output, self._scheduler.tokens_left(state.number))
         self._score(state, pending, pending.answer(answered))
-        if is_exhausted:
+        if is_exhausted and not self._extend(state, pending):
             self._close(state)
+
+    def _extend(self, state: JobState, pending: PendingRequests) -> bool:
+        """Returns whether a policy has given the job further requests."""
+        if not self._steering or state.failures:
+            return False
+        self._save_responses()
+        if requests := self._steering.release(state, pending, is_awaited=self._scheduler.has_queue):
+            self._scheduler.extend(state.number, requests)
+            state.meter.tokens_left = self._scheduler.tokens_left(state.number)
+        return bool(requests)
 
     def _score(self, state: JobState, pending: PendingRequests, answered: Sequence[PlannedResult]) -> None:
         if answered:
@@ -351,9 +378,12 @@ class Driver:
         state.enter(Stage.SCORING)
         state.pending = None
         state.meter.stop()
+        has_failed = bool(state.failures or state.error)
         if state.failures:
             self._recovery.resume_workers(state.number)
-            self.jobs.report_failures(state)
+        has_diverged = self.jobs.report_failures(state)
+        if self._steering and has_failed:
+            self._steering.failed(state, has_diverged=has_diverged)
 
 
 def _note_failures(state: JobState, failures: Mapping[int, str]) -> None:

@@ -32,10 +32,10 @@ class Progress:
     def hashed(self, seconds: float) -> None:
         self._outcome.seconds["hashing"] += seconds
 
-    def opened(self, meter: Meter, *, reused: int, tokens: int) -> None:
-        meter.done = reused
-        meter.tokens_left = tokens
-        self._outcome.requests.reused += reused
+    def opened(self, state: JobState, *, reused: int, tokens: int) -> None:
+        state.meter.done = reused
+        state.meter.tokens_left = tokens
+        self._outcome.requests.reused += 0 if state.is_repeat else reused
 
     def started(self, event: messages.Started) -> None:
         self._nodes.setdefault(event.node, {"hardware": event.hardware, "versions": dict(event.versions)})

@@ -5,6 +5,7 @@ each document's difference over the checkpoints, and tests those averages across
 """
 
 import bisect
+import dataclasses
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -74,6 +75,8 @@ def compare_runs(
     if not wanted.metrics and unclear:
         notices += _smooth_hints(database, unclear, alpha)
     undecided = [*comparison.undecided, *left_out, *(["a name that matches nothing"] if misspelt else [])]
+    if scores.diverged(database, dataclasses.replace(wanted, models=[sides[1][0]["model"]])):
+        undecided.append(f"the checkpoints of {b} that have diverged")
     return RunComparison(comparison.rows, list(dict.fromkeys([*notices, *comparison.notices])), undecided)
 
 
@@ -109,7 +112,10 @@ def compare_curves(
         summary: Row = {"points": len(curve), "difference": difference.value}
         summary |= {"low": difference.low, "high": difference.high}
         summary |= {"test": difference.test, "p": difference.p, "p_holm": p, "verdict": verdict}
-        summary["regression"] = verdict == "worse" and -gain > margin
+        # A run that was ahead for long and ends behind is not simply better.
+        if {row["verdict"] for row, _ in of_curve} >= {"better", "worse"}:
+            summary["verdict"] = "mixed"
+        summary["regression"] = (verdict == "worse" and -gain > margin) or of_curve[-1][0]["regression"]
         if (p is None and -gain > margin) or not matching.are_alike(*curve[0]):
             undecided.append(curve[0][1]["task"])
         for (_, b), (row, _) in zip(curve, of_curve, strict=True):

@@ -76,6 +76,12 @@ class Averager:
                 f"{suite.name} cannot average {lower['task']}'s {lower['metric']}, where less is better, with others.",
                 f"Define it again, with --metric {lower['task']}=NAME or without that task.",
             )
+        is_mixed = len({row["metric"] for row in scores}) > 1 or (suite.scaled and metric is None)
+        if large := next((row for row in scores if is_mixed and (abs(row["value"]) > 1 or series.sign(row) < 0)), None):
+            raise InputError(
+                f"{suite.name} cannot take {large['task']}'s {large['metric']}, which is no share from 0 to 1.",
+                "Define it again with one metric for all and no --scale, or without that task.",
+            )
         total = sum(member.weight for member in suite.members)
         is_scaled = suite.scaled and metric is None
         chances = [self._chance(suite, *pair) if is_scaled else 0 for pair in zip(suite.members, scores, strict=True)]

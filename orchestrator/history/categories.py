@@ -26,7 +26,7 @@ _ABSENT = object()
 def split(database: Database, rows: Sequence[Row], field: str, notice: Callable[[str], None]) -> list[Row]:
     """Returns a row for each score and category. A group's or a suite's samples are pooled, each counting alike."""
     reader, fields = MarkReader(database), _Fields(database, field)
-    found, unmarked, lacking = [], set(), set()
+    found, unmarked, lacking = [], set[str](), set[str]()
     for row in rows:
         parts = [reader.marks(part) for _, part in row.get("parts", [(1, row)])]
         if not all(parts):
@@ -34,6 +34,7 @@ def split(database: Database, rows: Sequence[Row], field: str, notice: Callable[
             continue
         tasks = [task for part in parts if part for task in part.tasks.values()]
         if of_score := list(_by_category(tasks, fields)):
+            lacking.update(task.row["task"] for task in tasks if not fields.of(task))
             # Chance is known for a whole task, and not for a part of it.
             metric = row["metric"].removeprefix("scaled ")
             for score in of_score:
@@ -58,7 +59,10 @@ class _Fields:
         self._store = database.folder
         self._field = field
         self.seen: set[str] = set()
-        self.categories = functools.cache(self._read)
+        self._categories = functools.cache(self._read)
+
+    def of(self, task: TaskMarks) -> list[list[str | None]] | None:
+        return self._categories(task.row["task_hash"], tuple(task.row["shards"]))
 
     def _read(self, task_hash: str, names: Sequence[str]) -> list[list[str | None]] | None:
         """Returns each sample's categories, of which a list has several. It is None if no document has the field."""
@@ -93,7 +97,7 @@ def _named(value: Any) -> str | None:
 def _by_category(tasks: Sequence[TaskMarks], fields: _Fields) -> Iterator[Row]:
     places: dict[str | None, list[tuple[float, float]]] = defaultdict(list)
     for task in tasks:
-        categories = fields.categories(task.row["task_hash"], tuple(task.row["shards"]))
+        categories = fields.of(task)
         for place, *pair in zip(task.places, task.marks, task.sizes, strict=True) if categories else ():
             for category in categories[place] if categories else ():
                 places[category].append((pair[0], pair[1]))

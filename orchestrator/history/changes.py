@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from evalsweep.orchestrator.history import compare, matching, series
+from evalsweep.orchestrator.history import compare, matching, scores, series
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row
@@ -17,6 +17,7 @@ class Changes:
     looks: int
     """This many pairs were tested, and each p-value is corrected for all of them."""
     notices: list[str]
+    diverged: list[str]
 
 
 def find(database: Database, wanted: Filter, alpha: float) -> Changes:
@@ -33,4 +34,5 @@ def find(database: Database, wanted: Filter, alpha: float) -> Changes:
         notices.append(f"these have neither samples nor standard errors, and are not tested: {listed(untested)}.")
     found = [row for row in comparison.rows if row["verdict"] in ("better", "worse")]
     looks = sum(row["p"] is not None for row in comparison.rows)
-    return Changes(found, looks, [*notices, *comparison.notices])
+    diverged = list(dict.fromkeys(map(series.checkpoint_name, scores.diverged(database, wanted))))
+    return Changes(found, looks, [*notices, *comparison.notices], diverged)

@@ -80,6 +80,14 @@ class ChoiceReader:
         return Questions(questions, math.fsum(chances) / len(chances) if chances else 0)
 
 
+def of_sample(sample: Sample, logprobs: Sequence[Any], accuracy: Any) -> dict[str, float]:
+    """Returns one sample's smooth marks, of which it has none if its right choice is unknown."""
+    question = _question(sample, 0)
+    logprobs = logprobs[: len(question.sizes)]
+    right = _right(question, logprobs, accuracy)
+    return {} if right is None else _marks(logprobs, question.sizes, right)
+
+
 def _question(sample: Sample, first: int) -> Question:
     requests, half = sample.requests, len(sample.requests) // 2
     texts = [request.continuation for request in requests]

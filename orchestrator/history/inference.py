@@ -56,16 +56,6 @@ def stratified(changes: Sequence[Array], weights: Sequence[float], alpha: float)
     return _student(value, stderr, freedom, alpha, "paired t")
 
 
-def trend(steps: Array, values: Array) -> tuple[float, float]:
-    """Returns the change over all the steps by Theil and Sen's slope, and Kendall's p. One wild point sways neither."""
-    from scipy import stats
-
-    if (values == values[0]).all():
-        return 0.0, 1.0
-    slope = stats.theilslopes(values, steps).slope
-    return float(slope * (steps[-1] - steps[0])), float(stats.kendalltau(steps, values).pvalue)
-
-
 def unpaired(value: float, stderrs: Sequence[float | None], alpha: float) -> Difference:
     """Tests a difference from the standard errors of its independent parts, by the normal approximation."""
     if None in stderrs or not (stderr := math.hypot(*(part or 0 for part in stderrs))):
@@ -85,7 +75,8 @@ def exponentiated(logs: Difference, a: float, b: float) -> Difference:
     def bound(log: float | None) -> float | None:
         return None if log is None else b * math.exp(min(log - logs.value, _MOST_LOG)) - a
 
-    stderr = None if logs.stderr is None else min(a, b) * logs.stderr
+    # Within a sum, the difference is then as many standard errors as that of the logs is.
+    stderr = None if logs.stderr is None else logs.stderr * (abs((b - a) / logs.value) if logs.value else a)
     detectable = None if logs.detectable is None else a * math.expm1(min(logs.detectable, _MOST_LOG))
     return Difference(b - a, logs.test, stderr, bound(logs.low), bound(logs.high), logs.p, detectable)
 

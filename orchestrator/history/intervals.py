@@ -48,7 +48,7 @@ def interval(metric: str, value: float | None, stderr: float | None, n: int | No
 
 def is_share(metric: str, value: float, stderr: float | None, n: int) -> bool:
     """Without a standard error it is a mean over samples only if there is just one."""
-    return 0 <= value <= 1 and (stderr is not None or n == 1) and _may_be_share(metric)
+    return 0 <= value <= 1 and (stderr is not None or n == 1) and may_be_share(metric)
 
 
 def wilson(share: float, n: float) -> tuple[float, float]:
@@ -58,7 +58,7 @@ def wilson(share: float, n: float) -> tuple[float, float]:
 
 
 @functools.cache
-def _may_be_share(metric: str) -> bool:
+def may_be_share(metric: str) -> bool:
     return not _NO_SHARE.search(metric)
 
 

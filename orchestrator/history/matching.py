@@ -61,6 +61,8 @@ def all_scores_of(database: Database, name: str, wanted: Filter, notice: scores.
 def scores_of_model(database: Database, name: str, wanted: Filter, notice: scores.Notice) -> list[Row]:
     """Returns the wanted scores of one model on one engine key, which a final `#vllm` can name."""
     model, _, engine = (name, "", "") if name in queries.models(database) else name.partition("#")
+    if "@" in model and model not in queries.models(database):
+        raise InputError(f"--along takes models, and {name} is a checkpoint.", "Narrow the runs with --steps.")
     wanted = replace(wanted, models=[model], engines=[engine] if engine else wanted.engines)
     rows = scores_of_runs(database, wanted, notice, main=False, says_unmatched=False)
     if len(models := sorted({row["model"] for row in rows})) > 1:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import special
 
-from evalsweep.orchestrator.history import compare, inference, matching, scores, series, smooth
+from evalsweep.orchestrator.history import compare, matching, scores, series, smooth
 from evalsweep.orchestrator.history.inference import Array
+from evalsweep.orchestrator.history.pairing import Pairing
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row
@@ -19,10 +20,9 @@ COLUMNS |= {"options": object, "label": str, "higher_is_better": bool, "checkpoi
 COLUMNS |= dict.fromkeys(("value", "stderr", "chance"), float) | {"above_chance": bool, "above_chance_since": int}
 COLUMNS |= dict.fromkeys(("trend", "jitter", "signal_to_noise", "p"), float) | {"verdict": str}
 
-_LEAST_POINTS = 5
-"""With fewer, not even a curve that only rises is unlikely by chance."""
-_LEAST_RATIO = 2
-"""A trend must be this many times the jitter, or no two checkpoints could be told apart by it."""
+_LEAST_POINTS = 4
+_LEAST_RATIO, _LEAST_RATIO_OF_TURN = 3, 5
+"""A trend must be this many times the jitter. One from the farthest of many points must be more."""
 
 
 def measure(database: Database, wanted: Filter, alpha: float, notice: Callable[[str], None]) -> list[Row]:
@@ -38,7 +38,10 @@ def measure(database: Database, wanted: Filter, alpha: float, notice: Callable[[
         )
     reader, names = smooth.SmoothReader(database), series.Names(rows)
     curves = series.grouped(rows, lambda row: (series.line(row), series.measure(row))).values()
-    found = [_row(curve, reader.chance(curve[-1]), alpha) | {"label": names.options(curve[-1])} for curve in curves]
+    pairing = Pairing(database, alpha)
+    found = [
+        _row(curve, reader.chance(curve[-1]), pairing, alpha) | {"label": names.options(curve[-1])} for curve in curves
+    ]
 
     def clarity(row: Row) -> tuple[bool, float]:
         return row["verdict"] not in ("improving", "worsening"), -(row["signal_to_noise"] or 0)
@@ -64,28 +67,37 @@ def jitter(steps: Array, values: Array) -> float:
     return float(np.median(scaled) / special.ndtri(0.75) or np.sqrt(np.mean(scaled**2)))
 
 
-def _row(curve: Sequence[Row], chance: float | None, alpha: float) -> Row:
+def _row(curve: Sequence[Row], chance: float | None, pairing: Pairing, alpha: float) -> Row:
     last = curve[-1]
     tests = [None if chance is None else _is_above(row, chance, alpha) for row in curve]
     since = next((row["step"] for place, row in enumerate(curve) if all(tests[place:])), None)
     row = last | {"checkpoints": len(curve), "chance": chance, "above_chance": tests[-1], "above_chance_since": since}
-    row |= dict.fromkeys(("trend", "jitter", "signal_to_noise", "p"))
-    if len(curve) < 3:
-        return row | {"verdict": "at chance" if tests[-1] is False else "too few"}
-    steps, values = (np.array([point[name] for point in curve], dtype=float) for name in ("step", "value"))
-    trend, p = inference.trend(steps, values)
-    spread = jitter(steps, values)
-    is_smooth = spread <= 1e-9 * abs(trend)
-    row |= {"trend": trend, "jitter": spread, "signal_to_noise": None if is_smooth else abs(trend) / spread, "p": p}
-    if tests[-1] is False and not any(tests[:-1] if p < alpha else ()):
-        return row | {"verdict": "at chance"}
-    if len(curve) < _LEAST_POINTS:
-        return row | {"verdict": "too few"}
-    if abs(trend) <= _LEAST_RATIO * spread:
-        return row | {"verdict": "flat"}
-    if p >= alpha:
-        return row | {"verdict": "unclear"}
-    return row | {"verdict": "improving" if series.sign(last) * trend > 0 else "worsening"}
+    row |= dict.fromkeys(("trend", "jitter", "signal_to_noise", "p")) | {"verdict": "too few"}
+    if len(curve) >= _LEAST_POINTS:
+        row |= _trend(curve, pairing, alpha)
+    if (
+        chance is not None
+        and tests[-1] is False
+        and not any(_is_above(one, chance, alpha / len(curve)) for one in curve)
+    ):
+        row["verdict"] = "at chance"
+    return row
+
+
+def _trend(curve: Sequence[Row], pairing: Pairing, alpha: float) -> Row:
+    """Tests the change since the first checkpoint, or else since the farthest, as of a run that has collapsed."""
+    last = curve[-1]
+    spread = jitter(*(np.array([point[name] for point in curve], dtype=float) for name in ("step", "value")))
+    farthest = max(curve[:-1], key=lambda point: abs(point["value"] - last["value"]))
+    tried = []
+    for start, looks, ratio in ((curve[0], 1, _LEAST_RATIO), (farthest, len(curve) - 1, _LEAST_RATIO_OF_TURN)):
+        trend, p = last["value"] - start["value"], pairing.contrast(start, last).difference.p
+        found: Row = {"trend": trend, "jitter": spread, "p": None if p is None else min(1, p * looks)}
+        found["signal_to_noise"] = abs(trend) / spread if spread > 1e-9 * abs(trend) else None
+        if abs(trend) > ratio * spread and (p is None or found["p"] < alpha):
+            return found | {"verdict": "improving" if series.sign(last) * trend > 0 else "worsening"}
+        tried.append(found)
+    return tried[0] | {"verdict": "flat"}
 
 
 def _is_above(row: Row, chance: float, alpha: float) -> bool | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalsweep.orchestrator.history import inference, series
+from evalsweep.orchestrator.history import inference, intervals, series
 from evalsweep.orchestrator.history.inference import Array, Difference
 from evalsweep.orchestrator.history.marks import DocumentKey, MarkReader, ScoreMarks, TaskMarks
 from evalsweep.orchestrator.store.database import Database
@@ -148,13 +148,22 @@ class Pairing:
         return Contrast(value_a, value_b, difference, matches, note, task_weights)
 
     def _unpaired(self, a: Row, b: Row, why: str) -> Contrast:
-        difference = inference.unpaired(b["value"] - a["value"], [a["stderr"], b["stderr"]], self._alpha)
+        difference = inference.unpaired(b["value"] - a["value"], [_stderr(a), _stderr(b)], self._alpha)
         if re.search("perplexity|ppl", a["metric"]) and difference.test and min(a["value"], b["value"]) > 0:
             stderrs = [row["stderr"] / row["value"] for row in (a, b)]
             logs = inference.unpaired(math.log(b["value"] / a["value"]), stderrs, self._alpha)
             difference = inference.exponentiated(logs, a["value"], b["value"])
         note = f"unpaired: {why}" if difference.test else f"untested: {why}, and no standard error"
         return Contrast(a["value"], b["value"], difference, note=note)
+
+
+def _stderr(row: Row) -> float | None:
+    """A share of 0 or 1 has a standard error of 0, and is far from certain. Its interval then stands in."""
+    low, high = intervals.of(row)
+    if row["stderr"] == 0 and low is not None and high is not None:
+        return (high - low) / intervals.Z
+    stderr: float | None = row["stderr"]
+    return stderr
 
 
 def _match(a: TaskMarks, b: TaskMarks) -> MatchedSamples:

@@ -99,9 +99,16 @@ def score_rows(
     database: Database, wanted: Filter, by: str | None, notice: Callable[[str], None], *, main: bool = False
 ) -> list[Row]:
     """`by` names a field of the documents, to split each score by."""
-    rows = scores.read(database, wanted, main=main, notice=notice)
-    for text in scores.unmatched(wanted, rows):
+    reasons: list[str] = []
+    rows = scores.read(database, wanted, main=main, notice=reasons.append)
+    explained = [task for task in wanted.tasks if any(task in reason for reason in reasons)]
+    for text in (
+        *reasons,
+        *scores.unmatched(wanted, [*rows, *(rows[0] | {"task": task} for task in explained if rows)]),
+    ):
         notice(text)
+    if not rows and set("".join([*wanted.tasks, *wanted.metrics])) & set("*?["):
+        notice("a suite is read only by its exact name, and a smooth metric by a pattern that begins with answer_.")
     if by is None:
         return rows
     from evalsweep.orchestrator.history import categories
@@ -113,10 +120,10 @@ def run_rows(store: Path, last: int | None = None) -> list[Row]:
     from evalsweep.orchestrator.store import runs, sightings
 
     def read(database: Database) -> Iterator[Row]:
-        gaps = sightings.gaps(database)
+        gaps, verdicts = sightings.gaps(database), runs.verdicts(database)
         for run in runs.read(database, last):
             shown = [gap for gap in gaps.get(run["id"], []) if gap["state"] == "lost" or run["state"] != "running"]
-            yield run | {"gaps": shown}
+            yield run | {"gaps": shown, "verdict": verdicts.get(run["id"])}
 
     return list(read_if_present(store, read))
 

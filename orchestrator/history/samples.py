@@ -1,5 +1,6 @@
 """Reads samples with their responses and scores, and picks those that are wrong, cut short or flipped."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.samples import thaw
+from evalsweep.tasks.requests import Response
+from evalsweep.tasks.samples import Sample, thaw
 from evalsweep.tasks.scores import plain
 
 _RESULT_COLUMNS: dict[str, type] = {"model": str, "checkpoint": str, "step": int, "fingerprint": str, "engine_key": str}
@@ -61,33 +63,35 @@ def samples_of(store: Path, result: Row) -> Iterator[tuple[int, Row]]:
     responses = sealed.read_responses(path)
     samples = (sample for shard in result["shards"] for sample, _ in shards.read_samples(store, shard))
     for place, (sample, marks) in enumerate(zip(samples, sealed.read_marks(path), strict=True)):
-        pairs = list(zip(sample.requests, responses, strict=False))
+        asked = exchange(sample, list(itertools.islice(responses, len(sample.requests))))
+        asked["doc"] = columns.of_document(further, place, plain(thaw(sample.doc)))
         for name, mark in marks.items():
-            row = {column: result[column] for column in _RESULT_COLUMNS} | {
-                "doc_id": sample.doc_id,
-                "filter": name,
-                "prompt": sample.requests[0].prompt,
-                "target": plain(thaw(sample.target)),
-                "metrics": mark["metrics"],
-                "responses": [response.logprob if response.text is None else response.text for _, response in pairs],
-                "filtered": mark["filtered"],
-                "requests": [
-                    {
-                        "kind": request.kind,
-                        "prompt": request.prompt,
-                        "continuation": request.continuation if request.kind == "loglikelihood" else None,
-                        "repeat": request.repeat,
-                        "is_greedy": response.is_greedy,
-                        "finish_reason": response.finish_reason,
-                        "truncated": request.truncated,
-                        "tokens": response.tokens,
-                    }
-                    for request, response in pairs
-                ],
-                "doc": columns.of_document(further, place, plain(thaw(sample.doc))),
-                "flip": None,
-            }
-            yield place, row
+            row = dict.fromkeys(COLUMNS) | {column: result[column] for column in _RESULT_COLUMNS} | asked
+            yield place, row | {"filter": name, "metrics": mark["metrics"], "filtered": mark["filtered"]}
+
+
+def exchange(sample: Sample, responses: Sequence[Response]) -> Row:
+    """Returns what a sample asked, and what came back."""
+    requests = [
+        {
+            "kind": request.kind,
+            "prompt": request.prompt,
+            "continuation": request.continuation if request.kind == "loglikelihood" else None,
+            "repeat": request.repeat,
+            "is_greedy": response.is_greedy,
+            "finish_reason": response.finish_reason,
+            "truncated": request.truncated,
+            "tokens": response.tokens,
+        }
+        for request, response in zip(sample.requests, responses, strict=False)
+    ]
+    return {
+        "doc_id": sample.doc_id,
+        "prompt": sample.requests[0].prompt,
+        "target": plain(thaw(sample.target)),
+        "responses": [response.logprob if response.text is None else response.text for response in responses],
+        "requests": requests,
+    }
 
 
 def of_flips(store: Path, flips: Sequence[Flip]) -> Iterator[tuple[Row, Row]]:

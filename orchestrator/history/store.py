@@ -93,7 +93,7 @@ class Store:
 
     def runs(self) -> Any:
         """Returns the rows of `evalsweep status`, newest first."""
-        return as_table(run_rows(self.path), runs.RUN_COLUMNS | {"gaps": object})
+        return as_table(run_rows(self.path), runs.RUN_COLUMNS | {"gaps": object, "verdict": object})
 
     def sql(self, statement: str) -> Any:
         """Returns the rows of `evalsweep sql`. A column that mixes text and numbers comes as text."""

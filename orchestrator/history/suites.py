@@ -1,7 +1,6 @@
 """Turns what the user says of a suite into its definition, and refuses what could give no score."""
 
 import fnmatch
-import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -63,7 +62,8 @@ def define(
     is_group = list(members) == [name] and members[name]
     if is_group and (scaled or any(settings.values())):
         raise InputError(f"{name} is averaged as its group says.", "To do that otherwise, give the suite another name.")
-    if not is_group and (name in stored or name in members):
+    is_taken = name in catalog.entries and catalog.entries[name].kind != "tag"
+    if not is_group and (name in stored or name in members or is_taken):
         raise InputError(f"{name} is a task's name.", "Give the suite another.")
     for group, averaging in members.items():
         for other, inner in members.items() if averaging else ():
@@ -127,7 +127,7 @@ def _member(task: str, averaging: Averaging | None, given: Mapping[str, Mapping[
             pass
         raise InputError(f"the --{flag} of {task} cannot be '{text}'.", f"Give {remedy}, as in --{flag} {task}=0.5")
 
-    weight = number("weight", lambda value: 0 < value < math.inf, "a number above 0")
+    weight = number("weight", lambda value: 1e-9 <= value <= 1e9, "a number from 1e-9 to 1e9")
     chance = number("chance", lambda value: 0 <= value < 1, "a share from 0 to below 1")
     return Member(task, weight or 1, given["metric"].get(task), given["filter"].get(task), chance, averaging)
 

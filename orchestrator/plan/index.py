@@ -70,6 +70,22 @@ class RequestIndex:
         edges = np.flatnonzero(np.diff(is_pending, prepend=False, append=False)).tolist()
         return ranges + list(map(range, edges[::2], edges[1::2]))
 
+    def ranks(self, of_samples: Sequence[Any]) -> Any:
+        """Takes a rank for each sample of each task, and gives each request that of the first sample to need it."""
+        ranks = np.concatenate(of_samples)[np.asarray(self.costs.samples) - 1]
+        np.minimum.at(ranks, self._firsts, ranks.copy())
+        return ranks
+
+    def within(self, ranges: Iterable[range], ranks: Any, start: int, end: int) -> list[range]:
+        """Returns those of these requests whose ranks lie from `start` to before `end`, in the same order."""
+        found: list[range] = []
+        for numbers in ranges:
+            part = ranks[numbers.start : numbers.stop]
+            is_within = (start <= part) & (part < end)
+            edges = (np.flatnonzero(np.diff(is_within, prepend=False, append=False)) + numbers.start).tolist()
+            found += map(range, edges[::2], edges[1::2])
+        return found
+
     def count_by_task(self, ranges: Iterable[range]) -> Counter[int]:
         """Counts how many of these requests each task needs."""
         counts: Counter[int] = Counter()

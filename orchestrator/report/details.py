@@ -88,7 +88,7 @@ def comparisons(
 
 def _neighbours(subjects: Subjects) -> Iterator[Sequence[Sequence[Row]]]:
     """Yields pairs to compare: each model's newest steps in turn, then those without a step against their first."""
-    lines = defaultdict(list)
+    lines: dict[object, list[Sequence[Row]]] = defaultdict(list)
     for scores in subjects:
         line = lines[None if scores[0]["step"] is None else series.line(scores[0])]
         if scores[0]["step"] is None or not line or line[-1][0]["step"] != scores[0]["step"]:

@@ -75,6 +75,7 @@ def _data(database: Database, wanted: Filter, compared: tuple[str, str] | None) 
         "differences": differences.between_runs(database, scored, names, compared or (), wanted, notices),
         "depths": details.needle_depths(database, with_samples, places, names, notices),
         "comparisons": details.comparisons(database, with_samples, checkpoints, wanted, names, notices),
+        "searches": list(itertools.islice(_searches(database, rows, names), _MOST_RUNS)),
         "runs": list(itertools.islice(_runs(database, scored, names), _MOST_RUNS)),
         "notices": list(dict.fromkeys([*notices, *scores.divergence_notices(diverged)])),
     }
@@ -84,6 +85,17 @@ def _lines(subjects: Sequence[Row], names: series.Names) -> Iterator[dict[str, A
     for row, *_ in series.grouped(subjects, series.line).values():
         engine = {"engine": series.engine_name(row), "key": row["engine_key"][:6]}
         yield {"name": names.line(row), "model": row["model"]} | engine
+
+
+def _searches(database: Database, rows: Sequence[Row], names: series.Names) -> Iterator[dict[str, Any]]:
+    """Yields the races and bisections of these models that have ended, newest first, and a repeated one once."""
+    lines, seen = {row["model"]: names.line(row) for row in rows}, set()
+    for run, verdict in sorted(runs.verdicts(database).items(), reverse=True):
+        shown = [lines[model] for model in verdict["models"] if model in lines]
+        if shown and verdict["sentence"] and verdict["sentence"] not in seen:
+            seen.add(verdict["sentence"])
+            fields = {name: verdict[name] for name in ("kind", "task", "metric", "share", "sentence", "checkpoints")}
+            yield fields | {"run": run, "lines": shown, "tasks": verdict["task"].split(", ")}
 
 
 def _runs(database: Database, rows: Sequence[Row], names: series.Names) -> Iterator[dict[str, Any]]:

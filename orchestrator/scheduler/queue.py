@@ -93,6 +93,11 @@ class JobQueue:
         self.queued -= self.costs.of(taken)
         return taken
 
+    def extend(self, ranges: Sequence[range]) -> None:
+        self._ranges.extend(ranges)
+        self.queued += (amount := self.costs.of(ranges))
+        self.tokens += amount.tokens
+
     def put_back(self, numbers: Iterable[int]) -> None:
         ranges = singly(sorted(numbers, reverse=True))
         self._ranges.extendleft(ranges)

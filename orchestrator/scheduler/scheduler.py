@@ -100,6 +100,11 @@ class Scheduler:
         """Counts the jobs that wait for a worker to become free."""
         return len(self._waiting) + sum(worker.next is not None and worker.job is not None for worker in self._workers)
 
+    @property
+    def has_queue(self) -> bool:
+        """Tells whether some job can begin only when another ends."""
+        return bool(self.unserved or self._postponed)
+
     def add(self, job: int, *, hashed: bool, first: bool = False) -> None:
         if first:
             self._waiting.appendleft(job)
@@ -146,6 +151,10 @@ class Scheduler:
 
     def opened(self, job: int, requests: Sequence[range], costs: Costs) -> None:
         self._open[job] = JobQueue(requests, costs)
+
+    def extend(self, job: int, requests: Sequence[range]) -> None:
+        """Gives an open job further requests. Its workers keep their engines."""
+        self._open[job].extend(requests)
 
     def postpone(self, job: int, until: int) -> None:
         """Open the job again when another is closed."""

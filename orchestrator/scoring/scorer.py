@@ -80,7 +80,7 @@ class Scoring(ForkedCall[T]):
         return reply
 
 
-def _has_code(config: Any) -> bool:
+def has_code(config: Any) -> bool:
     """A task's modules may keep state, and some register filters under the same name."""
     functions: list[Function] = []
     walk(config, Function, functions.append)
@@ -129,7 +129,7 @@ class ScoreTask(Scoring[Sealed]):
 
     @property
     def leaves_no_state(self) -> bool:
-        return not _has_code(self.task.config) and not self.runs_alone
+        return not has_code(self.task.config) and not self.runs_alone
 
     @property
     def runs_alone(self) -> bool:
@@ -171,7 +171,7 @@ class ScoreTask(Scoring[Sealed]):
     def is_portable(self) -> bool:
         """A user's own code may read anything of this machine."""
         return not (
-            self.runs_alone or self.prepared.side_files or (_has_code(self.task.config) and is_user_defined(self.task))
+            self.runs_alone or self.prepared.side_files or (has_code(self.task.config) and is_user_defined(self.task))
         )
 
     def packed(self) -> tuple[Self, dict[str, Path]]:
@@ -217,7 +217,7 @@ class ScoreGroup(Scoring[Scored]):
 
     @property
     def leaves_no_state(self) -> bool:
-        return not _has_code(self.group.aggregation)
+        return not has_code(self.group.aggregation)
 
     def in_fork(self, scratch: Path, tell: Callable[[Any], None]) -> Scored:
         from evalsweep.tasks.harness.scoring import score_group

@@ -46,12 +46,24 @@ def copy(database: Database, source: Database, run: int) -> int:
     row |= {"forced": False, "workers": [], "state": row["state"].replace("running", "interrupted")}
     with database.write():
         same = database.value(f"SELECT id FROM runs WHERE {equal('host', 'pid', 'started_at')}", row)
-        return int(same or database.insert("runs", [row]))
+        copied = int(same or database.insert("runs", [row]))
+        if verdict := verdicts(source).get(run):
+            set_verdict(database, copied, verdict)
+    return copied
 
 
 def update(database: Database, run: int, **values: Any) -> None:
     values["updated_at"] = time.time()
     database.change(f"UPDATE runs SET {', '.join(map(equal, values))} WHERE id = :id", values | {"id": run})
+
+
+def set_verdict(database: Database, run: int, verdict: Mapping[str, Any]) -> None:
+    database.insert("verdicts", [{"run_id": run, "verdict": dict(verdict)}], "REPLACE")
+
+
+def verdicts(database: Database) -> dict[int, dict[str, Any]]:
+    """Returns what each race and bisection has found, by its run."""
+    return {row.run_id: row.verdict for row in database.objects("SELECT * FROM verdicts", from_json=["verdict"])}
 
 
 def unfinished_forced(database: Database, spec: Mapping[str, Any]) -> tuple[int, bool]:
@@ -61,7 +73,8 @@ def unfinished_forced(database: Database, spec: Mapping[str, Any]) -> tuple[int,
     first = new = earlier[0].id + 1 if earlier else 1
     for run in earlier:
         same = all(run.spec.get(name) == spec[name] for name in ("checkpoints", "tasks"))
-        finished = run.state in ("complete", "incomplete") and run.requests["done"] == run.requests["total"]
+        is_all_done = run.requests["done"] == run.requests["total"]
+        finished = run.state == "complete" or (run.state == "incomplete" and is_all_done)
         if not run.forced or not same or finished:
             break
         first = run.id

@@ -181,6 +181,14 @@ copies = Table(
     Column("wanted", JSON, nullable=False),
 )
 
+# What a race or a bisection has found.
+verdicts = Table(
+    "verdicts",
+    metadata,
+    Column("run_id", Integer, ForeignKey("runs.id"), primary_key=True),
+    Column("verdict", JSON, nullable=False),
+)
+
 # How far into its training a checkpoint is. `stamp` is that of the trainer's state, when it was read.
 positions = Table(
     "positions",

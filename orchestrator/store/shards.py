@@ -64,7 +64,32 @@ def read_docs(store: Path, shard: str) -> list[str]:
 
 def read_samples(store: Path, shard: str) -> Iterator[tuple[Sample, list[str]]]:
     """Yields each sample, with the keys of its requests."""
-    table = parquet.read(path(store, shard))
+    return _samples(parquet.read(path(store, shard)))
+
+
+def count_samples(store: Path, shard: str) -> int:
+    targets = parquet.read(path(store, shard), ["target"])["target"]
+    return int(len(targets) - targets.null_count)
+
+
+def read_some(store: Path, names: Sequence[str], places: Sequence[int]) -> Iterator[tuple[Sample, list[str]]]:
+    """Yields only the samples at these places of a task, in the task's order."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    wanted, first = pa.array(places, pa.int64()), 0
+    for shard in names:
+        if not len(wanted) or first > max(places):
+            return
+        # Only a sample's first row has its target.
+        begins = parquet.read(path(store, shard), ["target"])["target"].is_valid().cast(pa.int64())
+        numbers = pc.cumulative_sum(begins, start=first - 1)
+        first = numbers[-1].as_py() + 1
+        if pc.any(is_wanted := pc.is_in(numbers, wanted)).as_py():
+            yield from _samples(parquet.read(path(store, shard)).filter(is_wanted))
+
+
+def _samples(table: Any) -> Iterator[tuple[Sample, list[str]]]:
     columns = (table[name].to_pylist() for name in ("doc_id", "doc", "target", "key"))
     rows = zip(*columns, batches.requests(table), strict=True)
     for doc_id, group in itertools.groupby(rows, key=lambda row: row[0]):

@@ -37,21 +37,13 @@ def score_task(
     task: Task, options: Mapping[str, Any], samples: Sequence[Sample], responses: Sequence[Sequence[Response]]
 ) -> tuple[list[Score], list[Marks]]:
     """Returns the scores and each sample's marks. `options` are those that had an effect."""
-    docs = _Docs(thaw(sample.doc) for sample in samples)
-    built = build_on(task, docs)
-    built.set_config(key="num_fewshot", value=options.get("fewshot", 0))
-    rows = list(zip(samples, docs, responses, strict=True))
-    repeats = range(options["repeats"]) if "repeats" in options else [None]
-    rounds = [_mark(task, built, docs, [_instances(task.name, *row, repeat) for row in rows]) for repeat in repeats]
+    built, rounds = _rounds(task, options, samples, responses)
     aggregations = built.aggregation()
     undefined = _undefined(samples, rounds)
     for (metric, _), error in undefined.items():
         if _needs_numbers(aggregations.get(metric, metrics.mean)):
             raise error
-    marks = rounds[0]
-    if len(rounds) > 1:
-        same = _equality(task, built)
-        marks = [_combine(repeated, aggregations, same) for repeated in zip(*rounds, strict=True)]
+    marks = _over_repeats(task, built, rounds)
     if not (scores := _aggregate(marks, rounds, aggregations, built.higher_is_better())):
         raise ValueError("the task's scorer returned no metric")
     for score in scores:
@@ -60,6 +52,35 @@ def score_task(
         if score.value is None and (score.metric, score.filter) in undefined and not is_meant:
             raise undefined[score.metric, score.filter]
     return scores + _rates(task, samples, responses), plain(marks)
+
+
+def mark_samples(
+    task: Task, options: Mapping[str, Any], samples: Sequence[Sample], responses: Sequence[Sequence[Response]]
+) -> list[Marks]:
+    """Returns the marks of some of a task's samples, and no score."""
+    marks: list[Marks] = plain(_over_repeats(task, *_rounds(task, options, samples, responses)))
+    return marks
+
+
+def _rounds(
+    task: Task, options: Mapping[str, Any], samples: Sequence[Sample], responses: Sequence[Sequence[Response]]
+) -> tuple[Any, list[list[Marks]]]:
+    """Returns lm-eval's task, and the samples' marks in each repeat."""
+    docs = _Docs(thaw(sample.doc) for sample in samples)
+    built = build_on(task, docs)
+    built.set_config(key="num_fewshot", value=options.get("fewshot", 0))
+    rows = list(zip(samples, docs, responses, strict=True))
+    repeats = range(options["repeats"]) if "repeats" in options else [None]
+    return built, [
+        _mark(task, built, docs, [_instances(task.name, *row, repeat) for row in rows]) for repeat in repeats
+    ]
+
+
+def _over_repeats(task: Task, built: Any, rounds: Sequence[list[Marks]]) -> list[Marks]:
+    if len(rounds) == 1:
+        return rounds[0]
+    same, aggregations = _equality(task, built), built.aggregation()
+    return [_combine(repeated, aggregations, same) for repeated in zip(*rounds, strict=True)]
 
 
 def _undefined(samples: Sequence[Sample], rounds: Sequence[Sequence[Marks]]) -> dict[tuple[str, str], InputError]:

@@ -10,11 +10,12 @@ import { counted } from "format";
 import * as header from "header";
 import * as ruler from "ruler";
 import * as table from "scores";
+import * as searches from "searches";
 import * as settings from "settings";
 import * as time from "time";
 import { change, follow, view } from "view";
 
-const sections = { curves, differences, table, ruler, flips, settings, time };
+const sections = { curves, differences, table, searches, ruler, flips, settings, time };
 
 function goToSection() {
   if (Object.hasOwn(sections, view.section)) $(`#${view.section}`).scrollIntoView();

@@ -130,18 +130,7 @@ def test_suite_of_equal_checkpoints_is_rarely_called_different(sizes):
     assert np.mean([inference.stratified(parts, weights, 0.05).p < 0.05 for parts in changes]) < 0.065
 
 
-def test_trend_is_theil_and_sens_with_kendalls_test():
-    steps, values = np.array([0.0, 10, 30, 40, 80, 90]), np.array([5, 1.2, 1.1, 1.15, 1.0, 0.9])
-    slopes = [(values[j] - values[i]) / (steps[j] - steps[i]) for j in range(6) for i in range(j)]
-    assert inference.trend(steps, values) == pytest.approx((90 * np.median(slopes), 2 * 6 / 720))
-
-
 def test_jitter_is_the_noise_whatever_the_trend_and_the_spacing():
     random = np.random.default_rng(0)
     steps = np.cumsum(random.integers(1, 5, 4000)).astype(float)
     assert noise.jitter(steps, 0.01 * steps + random.normal(0, 0.02, 4000)) == pytest.approx(0.02, rel=0.06)
-
-
-def test_curve_of_pure_noise_rarely_has_a_trend():
-    random = np.random.default_rng(0)
-    assert np.mean([inference.trend(np.arange(8.0), random.random(8))[1] < 0.05 for _ in range(500)]) < 0.06

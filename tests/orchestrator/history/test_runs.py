@@ -10,7 +10,7 @@ from evalsweep.orchestrator import InputError, Store
 from evalsweep.orchestrator.history import along, inference
 from evalsweep.orchestrator.history.marks import TaskMarks
 from evalsweep.orchestrator.history.pairing import Contrast, MatchedSamples
-from support.past import likelihoods, marks, remember, remember_choices
+from support.past import likelihoods, marks, remember, remember_choices, take, write_results
 from support.user import User
 
 A = {10: marks(40, 60), 20: marks(45, 55), 30: marks(50, 50), 40: marks(52, 48)}
@@ -115,3 +115,30 @@ def test_noise_tells_a_task_that_is_learnt_from_one_at_chance(tmp_path):
     assert rows["easy", "acc"]["above_chance_since"] == above.index(True) > 0
     summary = user.call("noise", "-m", "a").stderr
     assert "Worth evaluating: easy" in summary and "over these steps: hard" in summary
+
+
+@pytest.mark.parametrize(
+    ("rights", "verdict"),
+    [([0] * 9 + [10, 30, 60], "improving"), ([75] * 5 + [0], "worsening"), ([10, 40, 70, 85, 70, 40, 12], "worsening")],
+)
+def test_noise_sees_a_late_start_a_collapse_and_a_hump(tmp_path, rights, verdict):
+    user = User(tmp_path, None)
+    for step, right in enumerate(rights):
+        remember(user, f"/runs/a/step_{step}", {"sums": marks(right, 100 - right)})
+    assert Store(user.store).noise()["verdict"].to_pylist() == [verdict]
+
+
+def test_run_that_ends_behind_fails_the_gate_however_long_it_was_ahead(user):
+    remember(user, "/runs/a/step_60", {"sums": marks(85, 15)})
+    done = user.call("compare", "a", "b", "--along", "step", "--fail-on-regression", status=3)
+    assert "mixed" in done.stdout
+
+
+def test_runs_without_samples_have_a_verdict_though_both_began_at_0(tmp_path):
+    user = User(tmp_path, None)
+    for model, rights in (("a", (0, 60, 70)), ("b", (0, 20, 30))):
+        for step, right in enumerate(rights):
+            file = write_results(tmp_path / "past", f"/runs/{model}/step_{step}", {"sums": marks(right, 100 - right)})
+            next(file.parent.glob("samples_*")).unlink()
+            take(user, file)
+    assert user.query("compare", "a", "b", "--along", "step")[0]["overall"]["verdict"] == "worse"

@@ -81,6 +81,8 @@ def test_scaled_suite_counts_from_chance_and_a_member_may_have_its_own_metric(pa
     [
         ("new -t sums,mapz", "unknown task 'mapz'"),
         ("sums -t sums,maps", "sums is a task's name"),
+        ("hellaswag -t sums,maps", "hellaswag is a task's name"),
+        ("new -t pick --metric answer_bpb --scale --chance 0.5", "no share from 0 to 1"),
         ("../new -t sums", "cannot be named"),
         ("new -t core,sums", "core is a suite"),
         ("new -t sums --weight sums=-1", "cannot be '-1'"),

@@ -148,6 +148,9 @@ def test_checkpoint_with_nan_weights_is_shown_as_diverged_until_it_is_mended(use
     assert {row["step"] for row in user.query("scores")} == {1}
     assert "math@2 has diverged" in user.call("compare", "math@1", "math@2", status=2).stderr
     assert "diverged" in user.call("best").stderr
+    assert (
+        "diverged" in user.call("compare", "math", "math", "--along", "step", "--fail-on-regression", status=1).stderr
+    )
     weights.write_bytes(sound)
     user.run(*arguments)
     assert "diverged" not in user.call("scores").stdout

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from support.past import likelihoods, marks, remember, remember_choices, take, write_results
+from support.races import scripted_run
 from support.user import User
 
 HOSTILE = "</script><script>document.title='run'</script><img src=x onerror=\"document.title='run'\"><!--"
@@ -216,3 +217,11 @@ def test_print_has_every_chart_and_is_light(runs, open_page):
     assert page.locator(".chart:not(:has(.main-svg))").count() == 0
     page.emulate_media(media="print")
     assert page.evaluate("getComputedStyle(document.body).color") == "rgb(28, 36, 48)"
+
+
+def test_past_race_is_shown_with_its_verdict(user, model, open_page):
+    user.call("race", *scripted_run(user.folder, model, [0.2, 0.8], 100))
+    user.call("report")
+    page = open_page((user.folder / "report.html").as_uri())
+    assert "math@1 is the best of 2 on quiz" in page.inner_text("#searches")
+    assert traces(page, "race on quiz", "searches")[0]["x"][1] == pytest.approx(user.query("best")[0]["value"])

@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import time
+import zlib
 from collections import deque
 from pathlib import Path
 
@@ -29,11 +30,13 @@ ARGUMENTS = {
     "gpus": "how many a worker takes",
     "hang_on_load": "never finish loading",
     "hang_once": "a marker file; hang after ten requests, holding the GIL",
+    "load_delay": "seconds per load or swap",
     "loads": "a file for a line per start",
     "long_on": "give a long answer to a prompt that holds this text",
     "nan_on": "give NaN for a prompt that holds this text",
     "no_swap": "fail every swap",
     "refuse_on_raylet": "refuse every load on the node whose raylet has this process id",
+    "skills": "a JSON file that gives, by the hash of the weights, the share of prompts to which it prefers A",
     "touch_on_load": "change the weights while loading them",
     "trace": "a file for a line per response",
 }
@@ -79,6 +82,9 @@ class Scripted(Engine):
     def read(self, folder):
         weights = folder / "model.safetensors"
         self.weights = hashlib.sha256(weights.read_bytes()).hexdigest()
+        time.sleep(self.arguments.get("load_delay", 0))
+        if "skills" in self.arguments:
+            self.skill = json.loads(Path(self.arguments["skills"]).read_text())[self.weights]
         if self.arguments.get("delete_on_load"):
             shutil.rmtree(weights.resolve().parent)
         if self.arguments.get("touch_on_load"):
@@ -112,7 +118,19 @@ class Scripted(Engine):
             return self.sink.finish(Response(key, text=str(number % 10), finish_reason="stop", tokens=tokens))
         broken = "nan_on" in arguments and arguments["nan_on"] in request.prompt
         logprob = math.nan if broken else -number / 2**28
+        if "skills" in arguments:
+            logprob = self.by_skill(request)
         return self.sink.finish(Response(key, logprob=logprob, is_greedy=number % 2 == 0, tokens=1))
+
+    def by_skill(self, request):
+        """Prompts differ in how hard they are, and each checkpoint sees that with a little noise of its own."""
+        hardness, noise = (
+            zlib.crc32(hashlib.md5(text.encode()).digest()) / 2**32
+            for text in (request.prompt, self.weights + request.prompt)
+        )
+        if self.skill is None:
+            return math.nan
+        return -2 + (self.skill - hardness + (noise - 0.5) / 10) * request.continuation.endswith("A")
 
     def fail(self, request):
         if self.answered == 10 and self.first_time("die_once"):

@@ -1,6 +1,7 @@
 """The journal has a row for each batch of responses, where it had one for each response.
 
-New tables say how far into its training each checkpoint is, which have diverged, and what queries have worked out.
+New tables say how far into its training each checkpoint is, which have diverged, what races have found, and what
+queries have worked out.
 """
 
 import itertools
@@ -16,6 +17,11 @@ _BATCH = 4096
 
 def upgrade() -> None:
     _batch_journal()
+    op.create_table(
+        "verdicts",
+        sa.Column("run_id", sa.Integer(), sa.ForeignKey("runs.id"), primary_key=True),
+        sa.Column("verdict", sa.JSON(), nullable=False),
+    )
     op.create_table(
         "positions",
         sa.Column("model", sa.Text(), primary_key=True),
