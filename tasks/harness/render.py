@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+from lm_eval.api.task import ConfigurableTask
 import scipy.io  # noqa: F401 - `datasets` imports it on its first load, which every fork would wait for.
 
 from evalsweep.tasks import unused_options
@@ -257,11 +258,14 @@ def _fewshot_docs(base: Any, options: Options, sources: Sources) -> Callable[[An
         if isinstance(getattr(self, "dataset", None), datasets.DatasetDict):
             self.dataset = Splits(self.dataset)
         try:
-            return base.fewshot_docs(self)
+            docs = base.fewshot_docs(self)
         except _MissingSplit:
             if _shots(self, options):
                 raise
             return None
+        # lm-eval would copy every document into a list, from which no example is then drawn.
+        is_plain = base is ConfigurableTask and isinstance(docs, datasets.Dataset) and not docs.format["type"]
+        return docs.take(1) if is_plain and len(docs) and not _shots(self, options) else docs
 
     return fewshot_docs
 
