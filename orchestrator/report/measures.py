@@ -13,7 +13,7 @@ from evalsweep.orchestrator.store.queries import Row
 from evalsweep.orchestrator.text import describe_options
 from evalsweep.tasks.errors import InputError
 
-_MOST_WITH_ALL_METRICS = 10_000
+_MOST_WITH_ALL_METRICS = 4000
 """Of more results than these, only the main metrics and the named ones are read."""
 
 
