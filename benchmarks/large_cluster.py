@@ -186,7 +186,7 @@ class Cluster:
 
 
 def simulate(prices):
-    for suites, workers in ((1, 64), (1, 256), (1, 1024), (5, 1024)):
+    for suites, workers in ((1, 64), (1, 256), (1, 1024), (5, 1024), (5, 2048)):
         cluster = Cluster(workers, suites, prices)
         answered, scored = cluster.run()
         driver, pool = (server.busy / (answered - START) for server in (cluster.driver, cluster.pool))
