@@ -64,7 +64,7 @@ def train(folder):
     from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
     start = tiny.build_model(folder / "start", initializer_range=0.02)
-    tokenizer = AutoTokenizer.from_pretrained(start)
+    tokenizer = AutoTokenizer.from_pretrained(start, pad_token="</s>")
     files = sorted((DATA / "allenai" / "ai2_arc").glob("*/[tv][ra]*.jsonl"))
     rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
     answers = (row["choices"]["text"][row["choices"]["label"].index(row["answerKey"])] for row in rows)

@@ -71,7 +71,8 @@ class Steering:
         self._problems = problems
         self._starts: list[float] = []
         self._swaps: list[float] = []
-        self._can_swap = False
+        self._can_swap = len({job.setup_key for job in jobs}) < len(jobs)
+        self._workers: set[int] = set()
         self._ranks: tuple[object, Any] | None = None
 
     def due(self) -> list[Job]:
@@ -93,7 +94,8 @@ class Steering:
 
     def loaded(self, event: messages.Loaded, *, can_swap: bool) -> None:
         self.rounds.loads += 1
-        self._can_swap = can_swap
+        self._can_swap &= can_swap and (event.swapped or event.worker not in self._workers)
+        self._workers.add(event.worker)
         (self._swaps if event.swapped else self._starts).append(event.seconds)
 
     def release(self, state: JobState, pending: PendingRequests, *, is_awaited: bool) -> list[range]:

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from evalsweep.orchestrator.policies.evidence import Block, Evidence
+from evalsweep.orchestrator.policies.evidence import LEAST_UNBOUNDED, Block, Evidence
 from evalsweep.orchestrator.policies.policy import Array, Marks, Need, next_look
 
 Finding = Literal["none", "drop", "several", "gradual"]
@@ -23,7 +23,9 @@ _SURE_OF_HALF, _SURE_OF_NONE = 5.5, 4.0
 """Wald's test stops at these log odds."""
 _SUDDEN = 0.25
 """A drop between neighbours is sudden if it is this share of the whole."""
+_CAUTION = 1.645
 _SPANS = 8
+_SAMPLES_TO_FIND_PEAK = 500
 
 
 class Drop(NamedTuple):
@@ -49,6 +51,8 @@ class Bisection:
         self.margin = margin
         self.error_rate = error_rate
         self._knows_good = knows_good
+        self.doubtful: list[Drop] = []
+        """These looked large enough, but the samples ran out before they were shown."""
         self._tested: dict[object, Drop | None] = {}
         self._sides: dict[object, bool] = {}
         self.finding: Finding | None = None
@@ -78,8 +82,21 @@ class Bisection:
         others = [*((mark, ends[1]) for mark in reversed(marks[1:-1])), *itertools.pairwise(marks[:-1])]
         if self._knows_good or not others:
             return self._drop(*ends, self.margin, self.error_rate)
-        tests = [(ends, self.error_rate / 2), *((pair, self.error_rate / 2 / len(others)) for pair in others)]
-        return next(filter(None, (self._drop(*pair, self.margin, level) for pair, level in tests)), None)
+        if whole := self._drop(*ends, self.margin, self.error_rate / 2):
+            return whole
+        drops = (self._drop(*pair, self.margin, self.error_rate / 2 / len(others)) for pair in others)
+        drop = next(filter(None, drops), None)
+        return drop and self._widened(drop, marks)
+
+    def _widened(self, drop: Drop, marks: list[int]) -> Drop:
+        """The drop that was found first may be only the end of a decline, or the lesser of two."""
+        samples = min(self.size, max(drop.samples, _SAMPLES_TO_FIND_PEAK))
+        if any(len(self._marks[mark]) < samples for mark in marks):
+            raise _Lacking(Need(marks, samples))
+        means = {mark: float(self._marks[mark][:samples].mean()) for mark in marks}
+        peak = max((mark for mark in marks if mark <= drop.before), key=means.__getitem__)
+        trough = min((mark for mark in marks if mark >= drop.after), key=means.__getitem__)
+        return Drop(peak, trough, size, samples) if (size := means[peak] - means[trough]) > drop.size / 2 else drop
 
     def _sudden(self, whole: Drop, least: float) -> Iterator[Drop]:
         """Yields a sudden drop within the whole, and those that the spans on either side of it still hold."""
@@ -122,18 +139,22 @@ class Bisection:
         evidence, seen = Evidence(self._reach), 0
         for changes in self._looks({after: 1, before: -1}):
             block, seen = changes[seen:], len(changes)
-            evidence.add(Block(len(block), block.sum(), np.abs(block).sum(), block @ block), 0)
+            evidence.add(Block(len(block), np.count_nonzero(block), block.sum(), np.abs(block).sum(), block @ block), 0)
             size = -float(changes.mean())
             is_sure = evidence.log_wealth() >= math.log(2 / level) and seen >= _LEAST_SAMPLES
-            if size >= least and (is_sure or (seen == self.size and _is_significant(changes, level / 2))):
+            # A step is picked for looking large, so it must be sudden beyond its own noise.
+            doubt = _CAUTION * float(changes.std()) / math.sqrt(seen) if least > self.margin else 0
+            if size - doubt >= least and (is_sure or (seen == self.size and _is_significant(changes, level / 2))):
                 return Drop(before, after, size, seen)
             if self._log_odds(changes, -2 * least, 0) >= _SURE_OF_NONE:
-                break
+                return None
+        if size >= least:
+            self.doubtful.append(Drop(before, after, size, seen))
         return None
 
     def _log_odds(self, values: Array, low: float, high: float) -> float:
         """Returns the log odds that the mean is `high` rather than `low`, if it is normal."""
-        if len(values) < _LEAST_SAMPLES:
+        if len(values) < _LEAST_SAMPLES or (self._reach is None and np.count_nonzero(values) < LEAST_UNBOUNDED):
             return 0
         # Marks that have agreed so far may yet differ.
         variance = float(values.var()) + (2 * (self._reach or 0) ** 2 + 1e-12) / len(values)

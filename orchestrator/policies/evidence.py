@@ -20,13 +20,15 @@ from evalsweep.orchestrator.policies.policy import Array
 
 _BETS = np.array([0.9, 0.7, 0.5, 0.33, 0.2, 0.1, 0.04])
 _BETS_OF_ANY_SCALE = 3.0 ** np.arange(-8, 9)
-_LEAST_UNBOUNDED = 48
+LEAST_UNBOUNDED = 32
+"""Without bounds, only this many differences other than 0 say how large the next may be."""
 
 
 class Block(NamedTuple):
     """Sums up some samples' differences. Each sum is a number, or an array with one for each test."""
 
     samples: int
+    differing: Any
     total: Any
     magnitudes: Any
     squares: Any
@@ -37,14 +39,14 @@ class Evidence:
 
     def __init__(self, reach: float | None, shape: tuple[int, ...] = ()) -> None:
         self._reach = reach
-        self._samples = 0
+        self._differing = np.zeros(shape)
         self._bets = (_BETS_OF_ANY_SCALE if reach is None else _BETS).reshape(-1, *[1] * len(shape))
         self._wealth = np.zeros((len(self._bets), *shape))
         """It is the log of each bet's wealth."""
 
     def add(self, block: Block, bound: Any) -> None:
         """`bound` is the least mean that the differences are claimed to have."""
-        self._samples += block.samples
+        self._differing += block.differing
         bets, reach = self._bets, self._reach
         if reach is not None:
             bound = np.minimum(bound, reach / 2)  # To refute a lower bound refutes a higher one too.
@@ -63,7 +65,8 @@ class Evidence:
     def keep(self, places: Sequence[int]) -> None:
         """Keeps these rows and columns of a square of tests."""
         self._wealth = self._wealth[:, places][:, :, places]
+        self._differing = self._differing[np.ix_(places, places)]
 
     def log_wealth(self) -> Array:
         mixed: Array = np.logaddexp.reduce(self._wealth, axis=0) - math.log(len(self._bets))
-        return mixed * (self._reach is not None or self._samples >= _LEAST_UNBOUNDED)
+        return mixed * (self._reach is not None or self._differing >= LEAST_UNBOUNDED)

@@ -2,7 +2,8 @@
 
 A checkpoint leaves in one of two ways. It is *worse* when another is shown to score higher. It is *tied* when it looks
 about as good as the leader, and is shown not to be better by more than the margin. That leader then answers for it, and
-stays until another can take that over, or else margins would add up from one leader to the next.
+stays until another can take that over, or else margins would add up from one leader to the next. If the leader
+itself then falls behind by more than the margin, those that were tied with it are *passed*.
 
 Only a wrong test of the truly best checkpoint against one of its rivals can cost the race, so the error rate is divided
 by the number of rivals. Taking over from a leader concerns any two checkpoints, and has a small share of its own.
@@ -16,7 +17,7 @@ import numpy as np
 from evalsweep.orchestrator.policies.evidence import Block, Evidence
 from evalsweep.orchestrator.policies.policy import Array, Marks, Need, next_look
 
-Outcome = Literal["worse", "tied"]
+Outcome = Literal["worse", "tied", "passed"]
 
 _SHARE_EACH, _SHARE_TAKING_OVER = 0.45, 0.1
 _ROUNDING = 1e-12
@@ -45,6 +46,7 @@ class Race:
         # At [i, j] they test that i scores at least as j does, and at least the margin more.
         self._of_equal, self._of_margin = Evidence(reach, (count, count)), Evidence(reach, (count, count))
         self._is_within = np.zeros((count, count), bool)
+        self._tied_with: dict[int, list[int]] = {}
         self._answers_for: dict[int, list[set[int]]] = {}
         """For each tied checkpoint that one answers for, it has all that could do so."""
 
@@ -68,7 +70,8 @@ class Race:
         sums, products = block.sum(axis=1), block @ block.T
         magnitudes = np.array([np.abs(row - block).sum(axis=1) for row in block])
         squares = np.add.outer(products.diagonal(), products.diagonal()) - 2 * products
-        differences = Block(block.shape[1], np.subtract.outer(sums, sums), magnitudes, squares)
+        differing = np.array([(row != block).sum(axis=1) for row in block])
+        differences = Block(block.shape[1], differing, np.subtract.outer(sums, sums), magnitudes, squares)
         for evidence, lead in ((self._of_equal, 0), (self._of_margin, self.margin)):
             # The claim is of all the samples, so what has been seen says what the rest must average.
             rest = (self.size * lead - np.subtract.outer(self._sums, self._sums)) / (self.size - self.seen)
@@ -106,6 +109,14 @@ class Race:
         if not leavers:
             return
         self.out |= {self.running[place]: (outcome, self.seen) for place, outcome in leavers.items()}
+        leader = int(self._sums.argmax())
+        heir = self.running[leader] if leader not in leavers else None
+        for place, outcome in leavers.items():
+            followers = self._tied_with.pop(self.running[place], [])
+            if (self._sums[leader] - self._sums[place]) / self.seen > self.margin + _ROUNDING:
+                self.out |= {follower: ("passed", self.out[follower][1]) for follower in followers}
+            elif heir is not None:
+                self._tied_with.setdefault(heir, []).extend([*followers, *[self.running[place]] * (outcome == "tied")])
         kept = [place for place in range(len(self.running)) if place not in leavers]
         self.running, self._sums = [self.running[place] for place in kept], self._sums[kept]
         self._is_within = self._is_within[np.ix_(kept, kept)]

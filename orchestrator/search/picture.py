@@ -21,7 +21,7 @@ class Picture:
     def news(self) -> Iterator[str]:
         """Yields a line for a log about each checkpoint that has left since the last call."""
         for row in self._verdict()["checkpoints"]:
-            if row["state"] in ("worse", "tied") and row["name"] not in self._told:
+            if row["state"] in ("worse", "tied", "passed") and row["name"] not in self._told:
                 self._told.add(row["name"])
                 estimate = f"{figure(row['value'])} on {row['n']:,} samples"
                 yield f"{printable(row['name'])}: out as {row['state']}, at {estimate}"
@@ -41,9 +41,11 @@ class Picture:
             value = "" if row["value"] is None else figure(row["value"])
             cells = Text(printable(row["name"])), bar, value, f"{row['n']:,}", row["state"]
             table.add_row(*cells, style="dim" if row["dropped"] else None)
-        out = sum(row["dropped"] for row in rows)
-        count = f"{out} of {len(rows)} out" if verdict["kind"] == "race" else f"{len(rows)} tried"
-        return Group(table, Text(f"{count}; {1 - verdict['share']:.0%} of a full sweep's requests saved so far", "dim"))
+        summary = f"{verdict['share']:.0%} of a full sweep's requests computed"
+        if verdict["kind"] == "race":
+            unasked = [1 - row["n"] / verdict["samples"] for row in rows if row["dropped"]]
+            summary = f"{len(unasked)} of {len(rows)} out; {summary}, and {sum(unasked) / len(rows):.0%} saved"
+        return Group(table, Text(summary, "dim"))
 
 
 def bars(rows: Sequence[Row]) -> list[str]:

@@ -26,7 +26,7 @@ from evalsweep.orchestrator.store.responses import Scope
 from evalsweep.orchestrator.store.suites import Suite
 from evalsweep.orchestrator.sweep.spec import Sweep
 from evalsweep.orchestrator.text import is_numbered, listed
-from evalsweep.tasks.definitions import Task
+from evalsweep.tasks.definitions import Task, leaves
 from evalsweep.tasks.errors import InputError
 
 
@@ -95,8 +95,8 @@ class Search(Run):
 
     def _entrants(self, jobs: list[Job]) -> list[Job]:
         """Returns the jobs that have all the tasks, oldest first for a bisection, and otherwise newest first."""
-        most = max((len(job.results) for job in jobs), default=0)
-        jobs = [job for job in jobs if len(job.results) == most]  # The others have been refused a task.
+        if not (jobs := list(filter(self._has_all_tasks, jobs))):  # Part of a group or a suite is another question.
+            raise self._problems.as_error()
         shapes = {tuple((planned.task.name, planned.options.get("limit")) for planned in tasks_of(job)) for job in jobs}
         if len(shapes) > 1:
             raise InputError("these checkpoints are not given the same samples.", "Set --limit for all of them.")
@@ -105,11 +105,20 @@ class Search(Run):
             raise InputError(f"the sweep has {listed(twice, 3)} twice.", "Give each entry a `model` of its own.")
         if len(jobs) < 2 and self._question.kind == "bisect":
             raise InputError("fewer than two of these checkpoints can be run.", "Mend the others, or name more.")
-        jobs.sort(key=lambda job: job.checkpoint.place(), reverse=self._question.kind == "race")
-        # Of equal checkpoints the first wins, which should be a numbered one and not its copy, the final save.
-        return sorted(
-            jobs, key=lambda job: not is_numbered(job.checkpoint.model, job.checkpoint.name, job.checkpoint.step)
-        )
+        if self._question.kind == "bisect":
+            return sorted(jobs, key=lambda job: job.checkpoint.place())
+
+        def turn(job: Job) -> tuple[object, ...]:
+            """Of equal checkpoints the first wins, which should be a numbered one and not its copy, the final save."""
+            checkpoint = job.checkpoint
+            return is_numbered(checkpoint.model, checkpoint.name, checkpoint.step), *checkpoint.place()
+
+        return sorted(jobs, key=turn, reverse=True)
+
+    def _has_all_tasks(self, job: Job) -> bool:
+        digests = self._selection.definitions
+        named = (task for _, definition in self._selection.tasks(job.checkpoint.spec) for task in leaves(definition))
+        return {digests[id(task)] for task in named} == {digests[id(planned.task)] for planned in tasks_of(job)}
 
     def _describe(self, planned: PlannedResult, metric: str | None, name: str | None) -> Measure:
         assert isinstance(planned.task, Task) and planned.prepared

@@ -41,7 +41,7 @@ def of(
     verdict |= {"guarantee": "exact" if is_exact else "approximate", "higher_is_better": objective.sign > 0}
     verdict["models"] = sorted({job.checkpoint.model for job in jobs})
     verdict["share"] = outcome.requests.computed / max(1, outcome.requests.total)
-    rows = []
+    rows: list[Verdict] = []
     for number, name in enumerate(names):
         state = _state(policy, number) if number in rounds.marks else "failed"
         state = "diverged" if number in steering.diverged else state
@@ -53,9 +53,17 @@ def of(
     if not rounds.is_over:
         return verdict
     rate = f"an error rate of {'' if is_exact else 'about '}{100 * policy.error_rate:g}%"
-    if isinstance(policy, Race):
-        return verdict | _of_race(policy, rows, objective, rate)
-    return verdict | _of_bisection(policy, rows, objective, rate)
+    verdict |= (
+        _of_race(policy, rows, objective, rate)
+        if isinstance(policy, Race)
+        else _of_bisection(policy, rows, objective, rate)
+    )
+    left_out = [
+        row["name"] for row in rows if row["state"] == "failed" or (row["state"] == "diverged" and policy.is_broad)
+    ]
+    if left_out and "sentence" in verdict:
+        verdict["sentence"] = f"Without {listed(left_out)}, which could not be evaluated: {verdict['sentence']}"
+    return verdict
 
 
 def _state(policy: Race | Bisection, number: int) -> str:
@@ -115,11 +123,16 @@ def _of_bisection(bisection: Bisection, rows: Sequence[Verdict], objective: Obje
         sentence = f"{what} got worse{times} {', and '.join(places)}, {terms}."
     elif whole := bisection.whole:
         ends = f"from {rows[whole.before]['name']} to {rows[whole.after]['name']}"
+        sentence = f"{what} got worse gradually, by about {figure(whole.size)} {ends}"
+        sentence += f" with no one step shown to be to blame, {terms}."
+    elif doubt := max(bisection.doubtful, key=lambda drop: drop.size, default=None):
+        ends = f"from {rows[doubt.before]['name']} to {rows[doubt.after]['name']}"
         sentence = (
-            f"{what} got worse gradually, by about {figure(whole.size)} {ends} with no one step to blame, {terms}."
+            f"Nobody can be blamed, {terms}: {what} looks worse by {figure(doubt.size)} {ends}, "
+            f"but {doubt.samples:,} samples are too few to tell that from chance."
         )
     else:
-        tried = sum(row["n"] > 0 for row in rows)
-        sentence = f"No drop in {what} shows among the {tried} of {len(rows)} checkpoints that were tried, {terms}."
+        tried = f"the {sum(row['n'] > 0 for row in rows)} of {len(rows)} checkpoints that were tried"
+        sentence = f"Nobody can be blamed, {terms}: no drop in {what} shows among {tried}."
     first = {name: drops[0][name] for name in ("last_good", "first_bad")} if drops else {}
     return first | {"finding": bisection.finding, "drops": drops, "sentence": sentence}

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-from lm_eval.api.task import ConfigurableTask
 import scipy.io  # noqa: F401 - `datasets` imports it on its first load, which every fork would wait for.
+from lm_eval.api.task import ConfigurableTask
 
 from evalsweep.tasks import unused_options
 from evalsweep.tasks.catalog import is_user_defined

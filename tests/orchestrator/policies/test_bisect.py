@@ -40,9 +40,18 @@ def test_nobody_is_blamed_in_a_healthy_run(scores, reach):
         (0.6 - 0.1 * STEPS / 31, ("gradual", ())),
         (0.6 - 0.08 * (STEPS >= 7) - 0.08 * (STEPS >= 22), ("several", (7, 22))),
         (0.3 + 0.3 * np.minimum(STEPS, 10) / 10 - 0.06 * (STEPS >= 21), ("drop", (21,))),
+        (np.minimum(0.2 + 0.04 * STEPS, 0.7 - 0.01 * STEPS), ("gradual", ())),
+        (np.minimum(0.2 + 0.08 * STEPS, 0.7) - 0.12 * (STEPS >= 14) - 0.1 * (STEPS >= 26), ("several", (14, 26))),
         (np.array([0.6, 0.5]), ("drop", (1,))),
     ],
-    ids=["gradual", "two drops", "a drop after a larger rise", "two checkpoints"],
+    ids=[
+        "gradual",
+        "two drops",
+        "a drop after a larger rise",
+        "a decline after one",
+        "two drops after one",
+        "two checkpoints",
+    ],
 )
 def test_kind_of_drop_is_told(scores, expected):
     random = np.random.default_rng(0)

@@ -66,7 +66,7 @@ def test_wealth_is_at_most_that_of_the_bets_themselves_and_rarely_grows_when_the
     random, bets = np.random.default_rng(0), np.array([0.9, 0.7, 0.5, 0.33, 0.2, 0.1, 0.04])
     evidence, exact, highest = Evidence(1, (4000,)), 0, 0
     for block in (draw(random) for _ in range(15)):
-        evidence.add(Block(len(block), block.sum(0), np.abs(block).sum(0), (block**2).sum(0)), 0)
+        evidence.add(Block(len(block), 0, block.sum(0), np.abs(block).sum(0), (block**2).sum(0)), 0)
         exact += np.log1p(-np.multiply.outer(bets, block)).sum(axis=1)
         highest = np.maximum(highest, evidence.log_wealth())
     assert (evidence.log_wealth() <= np.log(np.exp(exact).mean(axis=0)) + 1e-9).all()
@@ -87,6 +87,21 @@ def test_equal_checkpoints_are_tied_and_a_wrecked_one_is_worse():
     race = raced(races.shuffled(marks, np.random.default_rng(0)))
     assert (race.winner, race.out[1][0], race.out[2][0]) == (0, "tied", "worse")
     assert race.out[2][1] < 50 and race.out[1][1] < 500
+
+
+def test_copy_of_a_leader_that_falls_behind_is_not_tied_with_the_winner():
+    random = np.random.default_rng(0)
+    marks = races.with_exact_scores([0.6, 0.62], 6000, random, flips=0.3)[[0, 1, 0]]
+    outs = [raced(races.shuffled(marks, random), margin=0.01).out for _ in range(30)]
+    copies = [out[2][0] for out in outs if out[0][0] == "worse"]
+    assert "passed" in copies and "tied" not in copies
+
+
+def test_rare_differences_without_bounds_are_not_taken_for_none():
+    random = np.random.default_rng(0)
+    marks = 100 * races.with_exact_scores([0.6, 0.61], 2000, random, flips=0.02)
+    trials = (races.shuffled(marks, random) for _ in range(40))
+    assert np.mean([errs(raced(trial, margin=0.5, reach=None), trial) for trial in trials]) <= 0.05
 
 
 def test_what_a_failed_checkpoint_has_beaten_is_in_the_race_again():

@@ -67,6 +67,8 @@ def test_slow_loads_make_it_one_visit_for_each_checkpoint(user, model):
     sweep = scripted_run(user.folder, model, [0.5, 0.51, 0.5, 0.51], 200)
     verdict = search(user, "race", *sweep, "--no-swap", "--engine-arg", "load_delay=1")
     assert verdict["engines"] == {"starts": 4, "swaps": 0}
+    failing = search(user, "race", *sweep, "--force", "--engine-arg", "load_delay=1", "--engine-arg", "no_swap=true")
+    assert failing["engines"]["starts"] <= 5
 
 
 def test_race_on_a_real_engine_has_the_full_sweeps_winner_on_a_group(user, model, engine):
@@ -110,6 +112,7 @@ def test_repeats_of_a_question_are_one_sample(user, model):
         ("race -t write --filter digits", "It has whole, number"),
         ("race -t choose --error-rate 5", "the error rate cannot be 5"),
         ("race -t choose --margin nan", "the margin cannot be nan"),
+        ("race -t choose,read --metric acc --engine-arg max_model_len=8", "cannot take choose"),
         ("race -t choose --watch", "Leave out --watch"),
         ("bisect -t choose --good 3", "The nearest step is 2"),
         ("bisect -t choose --good 2 --bad 1", "must come before"),
@@ -139,6 +142,7 @@ def test_checkpoints_that_diverged_leave_a_race_and_are_where_a_run_broke(user, 
     sweep = scripted_run(user.folder, model, [0.3, 0.5, 0.8, None, None], 200)
     verdict = search(user, "race", *sweep, status=1)
     assert verdict["best"] == "math@2" and states(verdict)["math@4"] == "diverged"
+    assert verdict["sentence"].startswith("Without math@4, math@3,")
     verdict = search(user, "bisect", *sweep, status=1)
     assert verdict["first_bad"] == "math@3" and "as the run diverged" in verdict["sentence"]
 
@@ -152,10 +156,13 @@ def test_picture_shows_each_interval_who_is_out_and_the_saving():
         {"name": "[red]a@1", "n": 40, "value": 0.2, "low": 0.1, "high": 0.3, "dropped": True, "state": "worse"},
         {"name": "a@2", "n": 90, "value": 0.5, "low": 0.45, "high": 0.55, "dropped": False, "state": "running"},
     ]
-    picture, console = Picture(lambda: {"kind": "race", "share": 0.1, "checkpoints": rows}), Console(width=80)
+    picture, console = (
+        Picture(lambda: {"kind": "race", "share": 0.1, "samples": 400, "checkpoints": rows}),
+        Console(width=80),
+    )
     with console.capture() as captured:
         console.print(picture.draw())
     first, second, summary = captured.get().splitlines()
     assert first.startswith("[red]a@1 ─────●─────") and first.index("●") < second.index("●")
-    assert summary == "1 of 2 out; 90% of a full sweep's requests saved so far"
+    assert summary == "1 of 2 out; 10% of a full sweep's requests computed, and 45% saved"
     assert [len(list(picture.news())) for _ in range(2)] == [1, 0]
