@@ -1,11 +1,10 @@
 """`race` and `bisect` beside a full sweep: on a simulated clock, and on real checkpoints."""
 
 import json
-import os
 import sys
 
 import numpy as np
-from against_lm_eval import DATA
+from against_lm_eval import DATA, ENGINES
 from timing import EVALSWEEP, ROOT, timed
 
 from evalsweep.orchestrator.policies.bisect import Bisection
@@ -15,6 +14,8 @@ sys.path.append(str(ROOT / "tests"))
 from support import races, tiny
 
 MMLU = 14_042
+CASES = (("vllm", 500), ("hf", 2376), ("hf", 500))
+"""In the last, a checkpoint loads for about as long as it computes, so a race can save nothing."""
 
 
 def simulated(_):
@@ -82,16 +83,17 @@ def train(folder):
 def real(folder):
     """Each side is a whole process, on an empty store of its own. It fails unless the race has the sweep's winner."""
     train(folder)
-    for engine in os.environ.get("ENGINES", "vllm,hf").split(","):
-        sweep = ("-c", "run", "-t", "arc_easy", "--limit", 500, "--data-dir", DATA, "--engine", engine, "--json")
-        race = timed([EVALSWEEP, "race", *sweep, "--metric", "answer_bpb", "--store", f"race-{engine}"], folder)
-        full = timed([EVALSWEEP, "run", *sweep, "--store", engine], folder)
-        best = timed([EVALSWEEP, "best", "--metric", "answer_bpb", "--store", engine, "--format", "json"], folder)
+    for engine, limit in (case for case in CASES if case[0] in ENGINES):
+        store = f"{engine}-{limit}"
+        sweep = ("-c", "run", "-t", "arc_easy", "--limit", limit, "--data-dir", DATA, "--engine", engine, "--json")
+        race = timed([EVALSWEEP, "race", *sweep, "--metric", "answer_bpb", "--store", f"race-{store}"], folder)
+        full = timed([EVALSWEEP, "run", *sweep, "--store", store], folder)
+        best = timed([EVALSWEEP, "best", "--metric", "answer_bpb", "--store", store, "--format", "json"], folder)
         if (winner := best.outcome[0]["name"]) not in (race.outcome["best"], *race.outcome["tied"]):
             sys.exit(f"The race has {race.outcome['best']}, and the full sweep {winner}.")
         loads, computed = sum(race.outcome["engines"].values()), race.outcome["requests"]["computed"]
         print(
-            f"on {engine}: {race.outcome['best']}, and by the sweep {winner}; "
+            f"on {engine}, {limit} samples: {race.outcome['best']}, and by the sweep {winner}; "
             f"{computed / full.outcome['requests']['computed']:.0%} of the requests, {loads} loads against 8, "
             f"{race.seconds:.0f} s against {full.seconds:.0f} s",
             flush=True,
