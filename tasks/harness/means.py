@@ -25,7 +25,7 @@ def declared_metrics(
         metrics = {str(length): (True, True)}
     if repeats := options.get("repeats"):
         metrics |= dict.fromkeys([f"maj@{repeats}", *(f"pass@{k}" for k in sizes(repeats))], (True, True))
-    return metrics, [ensemble.name for ensemble in getattr(built, "_filters", ())] or ["none"]
+    return metrics, [entry["name"] for entry in task.config.get("filter_list") or ()] or ["none"]
 
 
 def _is_mean(aggregate: Any) -> bool:
