@@ -106,7 +106,7 @@ class Run:
     def _execute(self, mode: Mode) -> None:
         sweep = self._sweep
         self._selection = Selection(sweep)
-        candidates = self._find(watching=sweep.watch and mode == "run")
+        candidates = self._narrowed(self._find(watching=sweep.watch and mode == "run"))
         self._since = self._first_counted_run()
         self._make_processes(mode)
         unconverted = [candidate for candidate in candidates if self._converter.is_due(candidate.checkpoint)]
@@ -127,6 +127,10 @@ class Run:
             self._report_planning(candidates)
             preview(self._database, jobs, self._since, self._outcome, self._problems, self._display)
             self._outcome.status = "dry-run"
+
+    def _narrowed(self, candidates: list[Candidate]) -> list[Candidate]:
+        """A plain sweep wants them all. A search replaces this method and the next."""
+        return candidates
 
     def _compute(self, candidates: list[Candidate]) -> None:
         self._drive(candidates, None if self._needs_intake else self._plan(candidates, will_run=True))

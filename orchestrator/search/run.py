@@ -60,11 +60,8 @@ class Search(Run):
         self._spec[question.kind] = dataclasses.asdict(question)
         self.verdict: dict[str, Any] = verdicts.blank(question.kind, question.margin, question.error_rate)
 
-    def _find(self, *, watching: bool) -> list[Candidate]:
-        candidates = super()._find(watching=False)
-        if self._question.kind == "bisect":
-            return _span(candidates, self._question)
-        return candidates
+    def _narrowed(self, candidates: list[Candidate]) -> list[Candidate]:
+        return _span(candidates, self._question) if self._question.kind == "bisect" else candidates
 
     def _compute(self, candidates: list[Candidate]) -> None:
         jobs = self._entrants(self._plan(candidates, will_run=True))
