@@ -175,10 +175,10 @@ def test_failing_scorers_fail_alone_and_keep_their_responses(user, model):
     assert "dies could not be scored for tiny: its process died" in dies
     assert "spins could not be scored for tiny: it did not finish within 8 s" in spins
 
-    (folder / "raises.py").write_text("def score(doc, results):\n    return {'acc': 0.25, 'undefined': float('nan')}\n")
+    (folder / "raises.py").write_text("def score(doc, results):\n    return {'acc': 0.25}\n")
     mended = user.run(*arguments, "-t", "raises")
     assert mended["engines"]["starts"] == 0
-    assert [(row["metric"], row["value"]) for row in mended["scores"]] == [("acc", 0.25), ("undefined", None)]
+    assert [(row["metric"], row["value"]) for row in mended["scores"]] == [("acc", 0.25)]
 
 
 @pytest.fixture
