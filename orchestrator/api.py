@@ -11,7 +11,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Literal
 
-from evalsweep.orchestrator.checkpoints.discovery import NothingThere
+from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, NothingThere
 from evalsweep.orchestrator.cluster import Cluster
 from evalsweep.orchestrator.driver.display import Display
 from evalsweep.orchestrator.driver.head_start import HeadStart
@@ -21,7 +21,7 @@ from evalsweep.orchestrator.dry_run import fetch, preview
 from evalsweep.orchestrator.helpers import Helpers
 from evalsweep.orchestrator.history import scores
 from evalsweep.orchestrator.outcome import Outcome, Problems
-from evalsweep.orchestrator.plan import advice, renaming
+from evalsweep.orchestrator.plan import advice, gone, renaming
 from evalsweep.orchestrator.plan.clashes import NameClash
 from evalsweep.orchestrator.plan.engine_choice import engine_name
 from evalsweep.orchestrator.plan.jobs import Job
@@ -34,7 +34,7 @@ from evalsweep.orchestrator.signals import Interrupted, Signals
 from evalsweep.orchestrator.store import new_log, renames, results, runs, sightings, store_folder
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
-from evalsweep.orchestrator.sweep.spec import Sweep
+from evalsweep.orchestrator.sweep.spec import CheckpointSpec, Sweep
 from evalsweep.orchestrator.task_process import TaskProcess
 from evalsweep.orchestrator.trackers.publisher import Publisher
 from evalsweep.orchestrator.upkeep import garbage
@@ -141,9 +141,7 @@ class Run:
             garbage.finish_deleting(self._database)
             self._selection.known_paths.update(results.paths(self._database))
             self._selection.renames = renames.read(self._store)
-        candidates, errors = self._selection.find(
-            lambda spec: staging.survivors(self._database, spec) if has_store else [], skip_clashes=watching
-        )
+        candidates, errors = self._selection.find(self._kept if has_store else lambda _: [], skip_clashes=watching)
         for error in errors:
             # A watch looks again, and tells of these itself for as long as they last.
             may_pass = isinstance(error, NothingThere) or (isinstance(error, NameClash) and candidates)
@@ -152,6 +150,17 @@ class Run:
         if not candidates and self._problems.errors:
             raise self._problems.as_error()
         return candidates
+
+    def _kept(self, entry: CheckpointSpec) -> list[Checkpoint]:
+        """Returns the entry's deleted checkpoints of which there is a copy, or of which a judge can score answers."""
+        copies = staging.survivors(self._database, entry)
+        if not self._sweep.judge or self._sweep.watch:
+            return copies
+        dialogues = [task.name for task in self._selection.leaves if task.is_dialogue]
+        recorded = gone.checkpoints(self._database, entry, dialogues)
+        recorded = [checkpoint for checkpoint in recorded if all(checkpoint.path != copy.path for copy in copies)]
+        self._selection.gone.update(checkpoint.path for checkpoint in recorded)
+        return copies + recorded
 
     def _make_processes(self, mode: Mode) -> None:
         """Makes the handles of the run's other processes. Each process starts only when it is first needed."""
@@ -191,7 +200,7 @@ class Run:
         data_dir = self._sweep.data_dir
         preparer = Preparer(Memory(database), self._store, self._process, data_dir, announce, force=self._force)
         convert = functools.partial(self._converter.loadable, database)
-        return Planner(self._selection, database, preparer, self._cluster, convert, self._since, notice)
+        return Planner(self._selection, database, preparer, self._cluster, convert, self._since, notice, announce)
 
     def _report_planning(self, candidates: list[Candidate]) -> None:
         checkpoints = [candidate.checkpoint for candidate in candidates]
@@ -215,7 +224,8 @@ class Run:
         run_id = runs.start(database, self._spec, devices.versions(), devices.hardware(), forced=self._force)
         renaming.follow(database, [candidate.checkpoint for candidate in candidates], self._display.notice)
         if not steering:  # A checkpoint that a policy passes over lacks nothing.
-            sightings.see(database, run_id, (candidate.checkpoint for candidate in candidates))
+            present = (one.checkpoint for one in candidates if one.checkpoint.path not in self._selection.gone)
+            sightings.see(database, run_id, present)
         recorder = Recorder(
             database, self._process, run_id, sweep.score_timeout, problems, self._events.put, self._display.notice
         )
@@ -228,6 +238,7 @@ class Run:
             database=database,
             cluster=self._cluster,
             head_start=self._head_start,
+            process=self._process,
             recorder=recorder,
             publisher=publisher,
             progress=progress,
@@ -275,8 +286,11 @@ class Run:
         """Starts Ray while tasks are prepared, if work is all but certain, and so is the kind of worker."""
         if not self._force and all(results.has_task(self._database, task.name) for task in self._selection.leaves):
             return
+        judges = []
+        with contextlib.suppress(InputError):  # Planning will meet the same fault, and report it.
+            judges = [self._selection.only(self._selection.judge)] if self._selection.judge else []
         needs = set()
-        for checkpoint, arguments, *_ in candidates:
+        for checkpoint, arguments, *_ in (*candidates, *judges):
             for has_custom_code in {False, arguments.trust_remote_code}:
                 name = engine_name(checkpoint, has_custom_code, devices.can_run_vllm)
                 engine = engine_class(name)

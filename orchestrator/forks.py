@@ -6,13 +6,15 @@ import multiprocessing
 import os
 import shutil
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
-from evalsweep.tasks.errors import InputError, Unsuited, summarise
+from evalsweep.tasks.errors import InputError, Unsuited, located
 from evalsweep.workers.process import child
 
 T = TypeVar("T")
@@ -45,6 +47,10 @@ class ForkedCall(Generic[T]):
         """Does the work. What it gives to `tell` becomes its future's `note`."""
         raise NotImplementedError
 
+    def converse(self, scratch: Path, connection: Connection) -> T:
+        """A call that also listens to the driver replaces this, and sends each `Note` itself."""
+        return self.in_fork(scratch, lambda content: connection.send(Note(content)))
+
     def after_fork(self, reply: T | Exception) -> T | Exception:
         return reply
 
@@ -72,7 +78,7 @@ def attempt(work: Callable[[], T]) -> T | Exception:
             traceback.print_exc()
         if isinstance(error, InputError):
             return (Unsuited if isinstance(error, Unsuited) else InputError)(error.cause, error.remedy)
-        return error if isinstance(error, CallFailed) else CallFailed(summarise(error))
+        return error if isinstance(error, CallFailed) else CallFailed(located(error))
 
 
 class Fork:
@@ -95,14 +101,27 @@ class Fork:
 
     def begin(self, call: ForkedCall[Any]) -> None:
         self.call, self.began = call, time.monotonic()
+        self.send(call)
+
+    def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # `receive` tells of its death.
-            self.connection.send(call)
+            self.connection.send(message)
+
+    def kill(self) -> None:
+        """Also kills what the work has started."""
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(self._process.pid)
+            for process in (root, *root.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
 
     def receive(self) -> Any:
         """Waits for a `Note`, or for the call's result or exception."""
         try:
             if not self.connection.poll(self.seconds_left):
-                _kill_tree(cast(int, self._process.pid))
+                self.kill()
                 return TimedOut(f"it did not finish within {self.call.time_limit:g} s")
             return self.connection.recv()
         except (EOFError, OSError):
@@ -121,10 +140,12 @@ def _work(call: ForkedCall[Any], scratch: Path, connection: Any) -> None:
     gc.freeze()  # A collection would touch, and so copy, every page of the parent's libraries.
 
     def run() -> Any:
-        return call.in_fork(scratch, lambda content: connection.send(Note(content)))
+        return call.converse(scratch, connection)
 
     while True:
         connection.send(attempt(run))
+        if not call.leaves_no_state:  # A thread of the call may still be listening.
+            threading.Event().wait()
         call = connection.recv()
 
 
@@ -147,12 +168,3 @@ def forked(work: Callable[[Path], T], timeout: float | None = None) -> T:
     if isinstance(reply, Exception):
         raise reply
     return reply
-
-
-def _kill_tree(pid: int) -> None:
-    import psutil
-
-    root = psutil.Process(pid)
-    for process in (root, *root.children(recursive=True)):
-        with contextlib.suppress(psutil.Error):
-            process.kill()

@@ -7,6 +7,7 @@ import itertools
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,12 +49,24 @@ class Submitted:
     time: float = field(default_factory=time.monotonic)
 
 
+@dataclass(frozen=True, slots=True)
+class Line:
+    """This is the driver's end of a call that goes on asking and listening."""
+
+    number: int
+    send: Callable[[Any], None]
+    close: Callable[[], None]
+    """It ends the call, if that has not ended."""
+
+
 class TaskProcess:
     """Begins calls in order, up to `parallel` at once. The process starts with the first, and again if it has died."""
 
     def __init__(self, log: Path, *, trust_remote_code: bool, parallel: int = 1) -> None:
         self.log = log
         self._env = {"HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1", "DISABLE_MULTIPROC": "1"}
+        # A task that goes through a set must do so in the same order in every run.
+        self._env["PYTHONHASHSEED"] = "0"
         if not trust_remote_code:
             # Some tasks take their metric from `evaluate`, which downloads its code from the hub.
             self._env["HF_EVALUATE_OFFLINE"] = "1"
@@ -61,7 +74,7 @@ class TaskProcess:
         self._waiting: dict[_Kind, deque[Submitted]] = {"here": deque(), "portable": deque(), "alone": deque()}
         self._one_runs_alone = False
         self._child: child.Child | None = None
-        self._listeners: dict[int, SimpleQueue[Any]] = {}
+        self._listeners: dict[int, Callable[[Any], None]] = {}
         """Each call that the present process has been sent gets its messages through one of these."""
         self._closed = False
         self._lock = threading.RLock()
@@ -82,6 +95,35 @@ class TaskProcess:
             if len(self._waiting["portable"]) > self._free:
                 self._has_portable_call.notify()
         return submitted.reply
+
+    def open(self, call: ForkedCall[Any], deliver: Callable[[int, Any], None]) -> Line:
+        """Begins the call at once, beside the others, since it mostly waits.
+
+        `deliver` gets the line's number with each `Note`, and last with the result or the exception.
+        """
+        number = next(self._numbers)
+
+        def listen(message: Any) -> None:
+            if isinstance(message, child.Exited):
+                deliver(number, CallFailed(f"its process died with status {message.status}"))
+            elif not isinstance(message, task_server.Begun):
+                deliver(number, message)
+
+        def send(content: Any) -> None:
+            with self._lock:
+                if self._child and number in self._listeners:
+                    self._child.send((number, task_server.Told(content)))
+
+        def close() -> None:
+            with self._lock:
+                send(None)
+                self._listeners.pop(number, None)
+
+        try:
+            self._start(number, call, listen)
+        except CallFailed as error:
+            deliver(number, error)
+        return Line(number, send, close)
 
     def backlog_seconds(self) -> float:
         """Returns how long the first call that another node could take has waited."""
@@ -157,6 +199,11 @@ class TaskProcess:
         return message
 
     def _send(self, submitted: Submitted) -> SimpleQueue[Any]:
+        messages = SimpleQueue[Any]()
+        self._start(submitted.number, submitted.call, messages.put)
+        return messages
+
+    def _start(self, number: int, call: Any, listen: Callable[[Any], None]) -> None:
         with self._lock:
             if self._closed:
                 raise CallFailed("the run has ended")
@@ -164,15 +211,14 @@ class TaskProcess:
                 self._child = self._child or child.Child(task_server.__name__, self.log, self._receive, self._env)
             except OSError as error:
                 raise CallFailed(summarise(error)) from None
-            self._listeners[submitted.number] = messages = SimpleQueue[Any]()
-            self._child.send((submitted.number, submitted.call))
-            return messages
+            self._listeners[number] = listen
+            self._child.send((number, call))
 
     def _receive(self, message: tuple[int, Any] | child.Exited) -> None:
         with self._lock:
             if isinstance(message, child.Exited):
                 self._child = None
                 while self._listeners:
-                    self._listeners.popitem()[1].put(message)
-            else:
-                self._listeners[message[0]].put(message[1])
+                    self._listeners.popitem()[1](message)
+            elif listen := self._listeners.get(message[0]):
+                listen(message[1])

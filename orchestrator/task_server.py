@@ -6,7 +6,7 @@ It has one thread, so that it can fork safely. Its messages are pairs of a call'
 import contextlib
 import time
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalsweep.orchestrator.forks import Fork, ForkedCall, Note, attempt
 from evalsweep.workers.process import child
@@ -17,6 +17,12 @@ _SHORT_SECONDS = 1
 
 class Begun:
     """It says that the process has the call."""
+
+
+class Told(NamedTuple):
+    """The driver sends this to a call that is running. Without content, it ends the call."""
+
+    content: Any = None
 
 
 class _Server:
@@ -38,7 +44,17 @@ class _Server:
             if self._driver in ready:
                 if (message := self._driver.recv()) is None:
                     return
-                self._begin(*message)
+                number, content = message
+                (self._tell if isinstance(content, Told) else self._begin)(number, content)
+
+    def _tell(self, number: int, told: Told) -> None:
+        for fork in [fork for fork in self._busy if self._busy[fork] == number]:
+            if told.content is None:
+                del self._busy[fork]
+                fork.kill()
+                fork.close()
+            else:
+                fork.send(told.content)
 
     def _begin(self, number: int, call: Any) -> None:
         self._driver.send((number, Begun()))

@@ -100,6 +100,11 @@ def describe_options(options: Mapping[str, Any], also: Collection[str] = ()) -> 
         parts.append("thinking" if options["think"] else "no thinking")
     if "repeats" in options:
         parts.append(f"{options['repeats']} repeats")
+    parts += [f"{name}={value}" for name, value in options.get("task_args", {}).items() if len(str(value)) <= 24]
+    if "baseline" in options:
+        parts.append(f"against {options['baseline']}")
+    if "judge" in options:
+        parts.append(f"judged by {options['judge']}")
     if "length" in options:
         parts.append(f"length {options['length']}")
     if "limit" in options:

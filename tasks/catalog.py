@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from evalsweep.tasks.definitions import Config, Group, Task, leaves
+from evalsweep.tasks.dialogues.settings import DialogueSettings
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.harness.configs import ConfigReader, define
 from evalsweep.tasks.harness.index import Entry, harness_folder, harness_index, scan, yaml_files
+from evalsweep.tasks.inspect import index as inspect_index
 from evalsweep.tasks.options import resolve_sampling
-from evalsweep.tasks.questions import documents, tables
+from evalsweep.tasks.questions import tables
+from evalsweep.tasks.questions.task import define as define_file
 
 HARNESS = "lm-eval|"
 """Before a name, this picks lm-eval's task where we have one of the same name."""
@@ -42,6 +45,11 @@ class Catalog:
         return self._harness | self._builtin | self._user_entries
 
     @cached_property
+    def listed(self) -> dict[str, Entry]:
+        """Adds Inspect's tasks, which a pattern matches only if it begins with their prefix."""
+        return self.entries | inspect_index.entries()
+
+    @cached_property
     def _harness(self) -> dict[str, Entry]:
         return harness_index()
 
@@ -49,8 +57,13 @@ class Catalog:
     def _builtin(self) -> dict[str, Entry]:
         return scan(sorted(map(str, _BUILTIN.glob("[!_]*.yaml"))), [])
 
-    def resolve(self, name: str, reading: Mapping[str, Any] | None = None) -> list[Task | Group]:
+    def resolve(
+        self, name: str, reading: Mapping[str, Any] | None = None, settings: DialogueSettings | None = None
+    ) -> list[Task | Group]:
         """Takes a name, a pattern, or the path of a YAML file or of questions. `reading` says how to read those."""
+        settings = settings or DialogueSettings()
+        if name.startswith(inspect_index.PREFIX):
+            return list(inspect_index.resolve(name, settings))
         prefix = HARNESS if name.startswith(HARNESS) else ""
         name = name.removeprefix(prefix)
         if not prefix and (entry := self._find_builtin(name)):
@@ -59,7 +72,7 @@ class Catalog:
         if self._find(name):
             return self._build(name, {}, ())
         if Path(name).suffix.lower() in (*tables.SUFFIXES, ".xlsx", ".xls", ".ods"):
-            return [self._questions(Path(name).expanduser(), reading or {})]
+            return [self._questions(Path(name).expanduser(), reading or {}, settings)]
         if name.lower().endswith((".yaml", ".yml")) and Path(name).is_file():
             self._reader.read(Path(name).resolve())  # It raises what is wrong with the file.
             scanned = scan([str(Path(name).resolve())], self.faults)
@@ -74,11 +87,13 @@ class Catalog:
         """Returns the columns of a file of questions that its documents lack, and None for any other task."""
         if not isinstance(task, Task) or not task.setting("questions"):
             return None
-        return self._further.get(task.config["dataset_kwargs"]["data_files"]["path"])
+        return self._further.get(_file_key(task))
 
     def why_refused(self, name: str) -> str | None:
         """Returns why the task cannot be run, as far as its definition shows."""
         try:
+            if name.startswith(inspect_index.PREFIX):
+                return inspect_index.why_refused(name)
             for task in (task for item in self.resolve(name) for task in leaves(item)):
                 check_supported(task, allow_code_execution=True)
                 if task.config.get("output_type", "generate_until") == "generate_until":
@@ -100,21 +115,19 @@ class Catalog:
             raise InputError(f"{match[1]} takes no examples.", f"Write {match[1]}|0, or just {match[1]}.")
         return entry
 
-    def _questions(self, path: Path, reading: Mapping[str, Any]) -> Task:
+    def _questions(self, path: Path, reading: Mapping[str, Any], settings: DialogueSettings) -> Task:
         if path.suffix.lower() not in tables.SUFFIXES:
             raise InputError(f"{path} is a spreadsheet.", "Save its sheet as CSV.")
         if not path.is_file():
             raise InputError(f"the file {path} does not exist.", "Check the path.")
-        file: dict[str, Any] = {"path": str(path), "columns": {}, "answers": None, "encoding": None, **reading}
-        questions = documents.read(**file)
-        self.notices += questions.notices
-        self._further[str(path.absolute())] = questions.further
-        config = self._reader.read(_BUILTIN / f"_{questions.kind}.yaml")
+        definition = define_file(path, reading, settings)
+        self.notices += definition.notices
+        config = self._reader.read(_BUILTIN / definition.template) if definition.template else {}
         # Under the name of a benchmark, its scores would be taken for that one's.
         name = path.name if self._find(path.stem) else path.stem
-        # `data_files` stays out of a task's hash, which has the samples instead.
-        data = {"task": name, "dataset_kwargs": {"data_files": file | {"path": str(path.absolute())}}}
-        return Task(name, config | data, _BUILTIN)
+        task = Task(name, config | definition.config | {"task": name}, _BUILTIN)
+        self._further[_file_key(task)] = definition.further
+        return task
 
     def _unknown(self, name: str, where: str = "") -> InputError:
         if self.faults:
@@ -173,6 +186,11 @@ class Catalog:
                     "Define one under another name.",
                 )
         return group
+
+
+def _file_key(task: Task) -> str:
+    """One file that is read in two ways may have other rows and further columns in each."""
+    return repr(task.config["dataset_kwargs"]["data_files"])
 
 
 def _without_alias(config: Config) -> Config:

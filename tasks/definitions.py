@@ -54,6 +54,11 @@ class Task:
         config["dataset_kwargs"] = {key: settings[key] for key in settings.keys() - {"data_files", "cache_dir"}}
         return digest(_comparable(config))
 
+    @property
+    def is_dialogue(self) -> bool:
+        """Tells whether its requests follow from earlier answers, so that they are known only as it runs."""
+        return "dialogue" in self.config
+
     def prompting(self) -> str:
         """Hashes the settings that decide what the model is asked, without those that score it."""
         scoring = ("filter_list", "metric_list", "process_results", "metadata", "dataset_path", "dataset_kwargs")

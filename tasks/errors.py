@@ -1,5 +1,10 @@
 """Defines the error that a user can put right."""
 
+import os
+import re
+import sysconfig
+import traceback
+from pathlib import Path
 from typing import Self
 
 from evalsweep.tasks.redaction import redact
@@ -42,3 +47,17 @@ HUB_CODE_REMEDY = "To download and run its metric through `evaluate`, pass --tru
 def needs_hub_code(message: str) -> bool:
     """Tells whether this is how `evaluate` fails when it may not download a metric."""
     return "Couldn't find a module script" in message
+
+
+def located(error: BaseException) -> str:
+    """Returns the summary, with the place in the user's own code where it arose, if there is one."""
+    return summarise(error) + place_in_trace("".join(traceback.format_exception(error)))
+
+
+def place_in_trace(trace: str) -> str:
+    """Returns words that name the last frame which lies in no library, or nothing if all do."""
+    ours = [str(Path(__file__).parent.parent / part) for part in ("orchestrator", "tasks", "workers")]
+    libraries = (*ours, *map(os.path.realpath, ours), sysconfig.get_path("stdlib"), "<")
+    frames = re.findall(r'File "([^"\n]+)", line (\d+)', trace)
+    own = [(file, line) for file, line in frames if not file.startswith(libraries) and "-packages/" not in file]
+    return " in {}, line {}".format(*own[-1]) if own else ""

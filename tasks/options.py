@@ -8,7 +8,7 @@ from typing import Any
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Sampling
 
-ROLES = ("question", "answer", "choices", "context")
+ROLES = ("question", "answer", "choices", "context", "baseline")
 """A column of a user's file can have one of these roles."""
 
 Seeds = tuple[int, int, int, int]
@@ -30,6 +30,11 @@ class Options:
     think_end: str | None = None
     prompt_seeds: Seeds = DEFAULT_SEEDS
     think_start: str | None = None
+
+
+def limited(total: int, limit: float | None) -> int:
+    """Returns how many of a task's samples are used. A limit below 1 is a share of them."""
+    return total if limit is None else min(total, math.ceil(total * limit if limit < 1 else limit))
 
 
 IGNORED = "ignored"

@@ -7,6 +7,7 @@ import pytest
 
 from evalsweep.workers.process.environment import NO_TELEMETRY
 from support import tiny
+from support.talks import ROOMY, Talks
 from support.user import SHARED_DATA, User, user_with
 
 os.environ |= NO_TELEMETRY | {"CUDA_VISIBLE_DEVICES": ""}
@@ -112,3 +113,14 @@ def returning(finished, tmp_path, mirror):
     """This user has moved the finished sweep's store to another folder."""
     with user_with(finished[2].store, tmp_path, mirror) as user:
         yield user
+
+
+@pytest.fixture(scope="session")
+def roomy_model(tmp_path_factory):
+    """Its window holds a judge's prompt, though the tiny tokenizer spells out most words."""
+    return tiny.build_model(tmp_path_factory.mktemp("models") / "roomy", **ROOMY)
+
+
+@pytest.fixture
+def talks(user, roomy_model):
+    return Talks(user, roomy_model)

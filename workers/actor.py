@@ -75,7 +75,7 @@ class Worker:
         for command in commands:
             if isinstance(command, Hash):
                 threading.Thread(target=hash_checkpoint, args=(command, self._outbox.report), daemon=True).start()
-            elif isinstance(command, Add) and command.rows:
+            elif isinstance(command, Add) and command.requests:
                 self._inbox.put(_decode(command, shards))
             elif isinstance(command, Warm | Load):
                 self._inbox.put(command)
@@ -166,4 +166,7 @@ def _decode(command: Add, shards: Mapping[str, Any]) -> _Requests:
         for number, key, request in batches.numbered_requests(shards[rows.shard], rows):
             decoded.by_key[key] = request
             decoded.places[key] = rows.shard, number
+    for number, key, request in command.asked:
+        decoded.by_key[key] = request
+        decoded.places[key] = "", number
     return decoded

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Request, Response, Sampling
@@ -36,6 +36,14 @@ class Answers:
     shard: str
     numbers: list[range]
     arrow: bytes
+
+
+class Asked(NamedTuple):
+    """This request of a dialogue is in no shard, and so travels whole."""
+
+    number: int
+    key: str
+    request: Request
 
 
 def size(ranges: Iterable[range]) -> int:

@@ -69,7 +69,11 @@ class Encoder:
         self._splices = splices and type(model).__name__ == "BPE"
 
     def chat(
-        self, messages: list[dict[str, str]], add_generation_prompt: bool = True, think: bool | None = None
+        self,
+        messages: list[dict[str, Any]],
+        add_generation_prompt: bool = True,
+        think: bool | None = None,
+        tools: list[Any] | None = None,
     ) -> str:
         import jinja2
 
@@ -83,13 +87,15 @@ class Encoder:
             raise Unsuited(
                 "its tokenizer has no chat template.", "Leave out --chat, or name one that has with --tokenizer."
             )
+        offered = {"tools": tools} if tools else {}
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt,
-                **fixed_date_settings(self.tokenizer.get_chat_template()),
+                **offered,
+                **fixed_date_settings(self.tokenizer.get_chat_template(**offered)),
                 **_thinking_switch(think),
             )
         except jinja2.TemplateError as error:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from evalsweep.tasks.errors import InputError
-from evalsweep.workers.batches import Answers, Rows, size
+from evalsweep.workers.batches import Answers, Asked, Rows, size
 from evalsweep.workers.checkpoint.files import Digest, File
 from evalsweep.workers.engines.base import Settings, Shortcut
 from evalsweep.workers.errors import Shortage
@@ -90,10 +90,11 @@ class Add:
 
     worker: int
     rows: Sequence[Rows] = ()
+    asked: Sequence[Asked] = ()
 
     @property
     def requests(self) -> int:
-        return sum(size(rows.numbers) for rows in self.rows)
+        return sum(size(rows.numbers) for rows in self.rows) + len(self.asked)
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,10 +76,12 @@ def import_(
 def export(
     wanted: "Filter",
     target: Annotated[
-        Path | None, Option("--output", "-o", metavar="PATH", help="A file, or for lm-eval a folder. Default: stdout.")
+        Path | None,
+        Option("--output", "-o", metavar="PATH", help="A file, or for lm-eval and inspect a folder. Default: stdout."),
     ] = None,
     form: Annotated[
-        str | None, Option("--format", metavar="NAME", help="csv, json, parquet or lm-eval. Default: by -o, or csv.")
+        str | None,
+        Option("--format", metavar="NAME", help="csv, json, parquet, lm-eval or inspect. Default: by -o, or csv."),
     ] = None,
     samples: Annotated[bool, Option("--samples", help="Samples, not scores. For lm-eval, both.")] = False,
     to: Annotated[

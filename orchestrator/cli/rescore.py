@@ -1,6 +1,7 @@
 """Defines `evalsweep rescore`."""
 
 import contextlib
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +13,14 @@ from evalsweep.orchestrator.cli.options import Format, FormatOption, IncludePath
 from evalsweep.orchestrator.store import new_log
 from evalsweep.orchestrator.text import listed
 from evalsweep.tasks.errors import InputError
+
+
+def _is_dialogue(file: Path) -> bool:
+    from evalsweep.orchestrator.store import sealed
+
+    with contextlib.suppress(InputError):  # Rescoring will meet the same damage, and report it.
+        return sealed.is_dialogue(file)
+    return False
 
 
 def rescore(
@@ -49,6 +58,14 @@ def rescore(
         display = resources.enter_context(Display())
         stored = upkeep.named(database, Filter(model or (), checkpoint or ()), superseded_only=False)
         stored = [row for row in stored if not row.source and "speed" not in row.options]
+        files = {(row.task, row.variant): row.file for row in stored if row.file}
+        variants = {variant for (_, variant), file in files.items() if _is_dialogue(database.folder / file)}
+        dialogues = {row.task for row in stored if row.variant in variants}
+        if dialogues:
+            display.notice(
+                f"left out: {listed(sorted(dialogues))}. `evalsweep run` scores these again from their stored answers."
+            )
+        stored = [row for row in stored if row.variant not in variants]
         if task:
             definitions = [definition for name in split_commas(task) for definition in catalog.resolve(name)]
             for leaf in (leaf for definition in definitions for leaf in leaves(definition)):

@@ -7,6 +7,7 @@ import typer
 from typer import Option
 
 from evalsweep.orchestrator.cli.options import IncludePathOption, TagOption, TokensPerStep, split_commas, takes
+from evalsweep.tasks.scores import plain
 
 if TYPE_CHECKING:
     from evalsweep.orchestrator.sweep.spec import Sweep
@@ -46,7 +47,12 @@ def _sweep(
     checkpoint: Checkpoints = None,
     task: Annotated[
         list[str] | None,
-        Option("--task", "-t", metavar="T[,T]", help="Tasks, groups, tags, or files of questions. Repeatable."),
+        Option(
+            "--task",
+            "-t",
+            metavar="T[,T]",
+            help="Tasks, groups, tags, files of questions, or inspect:NAME. Repeatable.",
+        ),
     ] = None,
     model: Model = None,
     tokenizer: Tokenizer = None,
@@ -85,12 +91,38 @@ def _sweep(
     lengths: Annotated[str | None, Option(metavar="L,L", help="RULER's lengths: 4k,8192. Default: 4k.")] = None,
     column: Annotated[
         list[str] | None,
-        Option(metavar="ROLE=NAME", help="A file's question, answer, choices or context column. Repeatable."),
+        Option(metavar="ROLE=NAME", help="A file's question, answer, choices, context or baseline column. Repeatable."),
     ] = None,
     answers: Annotated[
         str | None, Option(metavar="HOW", help="How a file gives the right choice: text, letter, from0 or from1.")
     ] = None,
     encoding: Annotated[str | None, Option(metavar="NAME", help="A file's encoding, if it is not found.")] = None,
+    judge: Annotated[
+        str | None, Option(metavar="X", help="The checkpoint, or the server's label, that judges the answers.")
+    ] = None,
+    judge_engine: Annotated[str | None, Option(metavar="NAME", help="The judge's engine. Default: auto.")] = None,
+    judge_engine_arg: Annotated[
+        list[str] | None, Option(metavar="K=V", help="A setting of the judge's engine: url=... Repeatable.")
+    ] = None,
+    judge_gen: Annotated[
+        list[str] | None, Option(metavar="K=V", help="A generation setting of the judge. Repeatable.")
+    ] = None,
+    judging: Annotated[
+        str | None, Option(metavar="HOW", help="grade, rate or compare a file's answers; or labels, to test a judge.")
+    ] = None,
+    rubric: Annotated[
+        str | None, Option(metavar="TEXT|FILE", help="What makes an answer good, in place of the default.")
+    ] = None,
+    baseline: Annotated[
+        str | None, Option(metavar="X", help="A checkpoint, or a file of answers, for the judge to compare with.")
+    ] = None,
+    references: Annotated[str | None, Option(metavar="FILE", help="A file of right answers to the questions.")] = None,
+    history: Annotated[
+        str | None, Option(metavar="WHOSE", help="A conversation's earlier answers: the model's own, or the file's.")
+    ] = None,
+    task_arg: Annotated[
+        list[str] | None, Option("--task-arg", "-T", metavar="K=V", help="An Inspect task's argument. Repeatable.")
+    ] = None,
     allow_code_execution: Annotated[
         bool, Option("--allow-code-execution", help="Run the programs that the model writes.")
     ] = False,
@@ -156,6 +188,16 @@ def _sweep(
         "columns": parse_pairs("--column", column or (), as_text=True) or None,
         "answers": answers,
         "encoding": encoding,
+        "judge": judge,
+        "judge_engine": judge_engine,
+        "judge_engine_args": parse_pairs("--judge-engine-arg", judge_engine_arg or ()) or None,
+        "judge_gen": parse_pairs("--judge-gen", judge_gen or ()) or None,
+        "judging": judging,
+        "rubric": rubric,
+        "baseline": baseline,
+        "references": references,
+        "history": history,
+        "task_args": _task_arguments(task_arg or []) or None,
         "allow_code_execution": allow_code_execution or None,
         "seed": seed,
         "truncate": truncate,
@@ -174,6 +216,22 @@ def _sweep(
     }
     settings = {name: value for name, value in flags.items() if value is not None}
     return Sweep.load(sweep_file, **settings) if sweep_file else Sweep(**settings)
+
+
+def _task_arguments(pairs: list[str]) -> dict[str, Any]:
+    """Reads them as `inspect eval -T` does: a value is YAML, and text with commas is a list."""
+    import yaml
+
+    from evalsweep.orchestrator.sweep.sweep_file import parse_pairs
+
+    arguments = {}
+    for name, text in parse_pairs("--task-arg", pairs, as_text=True).items():
+        try:
+            value = plain(yaml.safe_load(text))
+        except yaml.YAMLError:
+            value = text
+        arguments[name] = value.split(",") if isinstance(value, str) and "," in value else value
+    return arguments
 
 
 takes_sweep = takes(_sweep)

@@ -31,7 +31,7 @@ def tasks(
             "output_type": entry.detail[0] if entry.kind == "task" and entry.detail else None,
             "path": entry.path or None,
         }
-        for name, entry in sorted(catalog.entries.items())
+        for name, entry in sorted(catalog.listed.items())
         if fnmatch.fnmatchcase(name.lower(), glob)
     ]
     if check:

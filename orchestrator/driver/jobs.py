@@ -5,7 +5,8 @@
       │ ▼
     HASHING or ELSEWHERE
 
-A job with nothing to compute, or one that is given up, goes straight to SCORING.
+A job with nothing to compute, or one that is given up, goes straight to SCORING. It waits there for its judge, and
+goes back to WAITING if a dialogue turns out to need its engine again.
 """
 
 from collections import defaultdict
@@ -51,7 +52,7 @@ _NEXT_STAGES = {
     Stage.ELSEWHERE: {Stage.WAITING},
     Stage.LOADING: {Stage.RUNNING, Stage.SCORING},
     Stage.RUNNING: {Stage.SCORING},
-    Stage.SCORING: {Stage.DONE, Stage.FAILED},
+    Stage.SCORING: {Stage.WAITING, Stage.DONE, Stage.FAILED},
 }
 
 
@@ -80,6 +81,10 @@ class JobState:
     is_repeat: bool = False
     """Its checkpoint has had an earlier visit in this run."""
     has_answers: bool = False
+    is_partner: bool = False
+    """It is a judge or a baseline, which only serves other jobs' dialogues."""
+    was_opened: bool = False
+    is_given_up: bool = False
 
     def enter(self, stage: Stage) -> None:
         assert stage is self.stage or stage in _NEXT_STAGES[self.stage], f"a job that is {self.stage} cannot be {stage}"
@@ -166,6 +171,7 @@ class ActiveJobs:
         return freed
 
     def report_given_up(self, state: JobState, error: InputError, *, of_input: bool) -> None:
+        state.is_given_up = True
         if not state.is_replaced:
             state.error = about(state.job.checkpoint, error)
             self._problems.add(state.error, of_input=of_input)
@@ -205,7 +211,7 @@ class ActiveJobs:
                 self._packer.submit(records.pack, self._database.folder, state.job.fingerprint)
             self._release_lease(state)
             checkpoint = state.job.checkpoint
-            if state.is_visit and not state.results.are_complete:
+            if state.is_partner or (state.is_visit and not state.results.are_complete):
                 continue
             if state.owes_results:
                 if state.job.hashed:

@@ -10,6 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from evalsweep.orchestrator.cluster import Cluster
+from evalsweep.orchestrator.driver.dialogues import Dialogues, Heard, Surroundings
 from evalsweep.orchestrator.driver.display import Display
 from evalsweep.orchestrator.driver.head_start import HeadStart
 from evalsweep.orchestrator.driver.jobs import ActiveJobs, JobState, Stage
@@ -29,6 +30,7 @@ from evalsweep.orchestrator.store import responses
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.sweep.spec import Sweep
+from evalsweep.orchestrator.task_process import TaskProcess
 from evalsweep.orchestrator.text import duration
 from evalsweep.orchestrator.trackers.publisher import Publisher
 from evalsweep.orchestrator.watch.intake import Admitted, Intake, Rejected
@@ -53,6 +55,7 @@ class RunContext:
     database: Database
     cluster: Cluster
     head_start: HeadStart
+    process: TaskProcess
     recorder: Recorder
     publisher: Publisher
     progress: Progress
@@ -84,7 +87,15 @@ class Driver:
         self._workers = WorkerStates(
             run.cluster, self._scheduler, self.jobs, run.progress, run.head_start, swap=sweep.swap
         )
-        self._losses = Losses(self._scheduler, self._recovery, self._workers, run.progress, run.display.notice, run.log)
+        self._losses = Losses(
+            self._scheduler, self._recovery, self._workers, run.progress, run.display.notice, run.log, self._sample_of
+        )
+        parts = run.database, run.process, run.recorder, run.progress, run.problems, run.events.put
+        self._dialogues = Dialogues(
+            Surroundings(run.run_id, since, sweep.score_timeout, *parts), self._scheduler, self.jobs
+        )
+        self._held_loads: list[Load] = []
+        """These wait for their job's first request, since the store may have all that its dialogues ask."""
         self._unsaved: list[tuple[responses.Scope, Answers]] = []
         self._saved_at = 0.0
         self._scored: deque[ScoringEnded] = deque()
@@ -103,8 +114,8 @@ class Driver:
             while not run.signals.received:
                 for job in self._steering.due() if self._steering else ():
                     self._admit(Admitted(job))
-                wants_more = self._steering and not self._steering.rounds.is_over
                 self._carry_out_schedule()
+                wants_more = (self._steering and not self._steering.rounds.is_over) or self._dialogues.are_unfinished
                 if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
                     self._save_responses()
                 self._commit_scored(_COMMIT_SECONDS)
@@ -121,6 +132,7 @@ class Driver:
             self._commit_scored(_LAST_COMMIT_SECONDS)
         except _PoolStopped as error:
             run.problems.add(error, of_input=False)
+            self._dialogues.abandon_all()
             while self.jobs.are_being_scored and not run.signals.received:
                 if isinstance(event := self._scored.popleft() if self._scored else run.events.get(), ScoringEnded):
                     run.recorder.commit(event)
@@ -135,7 +147,7 @@ class Driver:
     def _carry_out_schedule(self) -> None:
         schedule_again = True
         while schedule_again and not self._run.signals.received:
-            schedule_again = False
+            schedule_again = self._turn_dialogues()
             for action in self._scheduler.schedule():
                 state = self.jobs[action.job]
                 match action:
@@ -146,16 +158,61 @@ class Driver:
                         self._open(state)
                         schedule_again = True
                     case Load(worker=worker):
-                        self._warm_scorer()
-                        self._workers.load(worker, state.job, self._recovery.memory_plans[state.job.setup_key])
-                        self._awaiting_reply.discard(worker)
+                        self._held_loads = [load for load in self._held_loads if load.worker != worker]
+                        if self._may_need_no_engine(state):
+                            self._held_loads.append(action)
+                        else:
+                            self._load(state, worker)
+                    case Send(worker=worker, requests=requests) if desk := self._dialogues.desk(state):
+                        self._add(messages.Add(worker, asked=desk.requests(requests)))
                     case Send(worker=worker, requests=requests):
                         assert state.pending
-                        self._run.cluster.send(messages.Add(worker, state.pending.index.rows(requests)))
-                        self._awaiting_reply.discard(worker)
+                        self._add(messages.Add(worker, state.pending.index.rows(requests)))
         while self._awaiting_reply:
             self._run.cluster.send(messages.Add(self._awaiting_reply.pop()))
         self._workers.count_waits()
+
+    def _add(self, command: messages.Add) -> None:
+        self._run.cluster.send(command)
+        self._awaiting_reply.discard(command.worker)
+
+    def _load(self, state: JobState, worker: int) -> None:
+        if state.pending:
+            self._warm_scorer()
+        self._workers.load(worker, state.job, self._recovery.memory_plans[state.job.setup_key])
+        self._awaiting_reply.discard(worker)
+
+    def _may_need_no_engine(self, state: JobState) -> bool:
+        """Weights that have never answered are sure to be needed, and so load while their dialogues begin."""
+        if state.pending or not self._scheduler.is_exhausted(state.number):
+            return False
+        scope = responses.Scope(*state.job.response_keys, self._since)
+        return state.is_partner or responses.has_any(self._run.database, scope)
+
+    def _turn_dialogues(self) -> bool:
+        """Closes the jobs that no dialogue needs, and queues those that one does. Returns whether it queued any."""
+        held, self._held_loads = self._held_loads, []
+        for load in (load for load in held if self._scheduler.job_of(load.worker) == load.job):
+            if self._scheduler.is_exhausted(load.job):
+                self._held_loads.append(load)
+            else:
+                self._load(self.jobs[load.job], load.worker)
+        for state in self._dialogues.finished():
+            self._close(state)
+        due = next(self._dialogues.due(), None)
+        if due and due.owner:
+            due.owner.enter(Stage.WAITING)
+            self._scheduler.add(due.owner.number, hashed=True)
+        elif due:
+            self._dialogues.visiting(state := self.jobs.admit(due.job, None))
+            self._scheduler.add(state.number, hashed=True, first=due.is_pressing)
+        return due is not None
+
+    def _sample_of(self, state: JobState, number: int) -> int:
+        if desk := self._dialogues.desk(state):
+            return desk.place(number)
+        assert state.pending
+        return state.pending.index.doc_id(number)
 
     def _handle_events(self, patience: float) -> None:
         try:
@@ -170,6 +227,9 @@ class Driver:
         match event:
             case ScoringEnded():
                 self._scored.append(event)
+            case Heard():
+                for command in self._dialogues.hear(event):
+                    self._add(command)
             case Admitted():
                 self._admit(event)
             case Rejected(error):
@@ -221,6 +281,7 @@ class Driver:
         self._workers.release_idle(self._sweep.idle_release)
         self._run.cluster.demand(self._scheduler.unserved)
         self._time_hashing()
+        self._dialogues.tick(_TICK_SECONDS)
         if not self._scheduler.available or now - self._resumed_workers_at > _SUSPENSION_SECONDS:
             self._recovery.resume_all_workers()
             self._resumed_workers_at = now
@@ -252,7 +313,8 @@ class Driver:
             self._steering.admitted(state)
         else:
             self._progress.admitted(state.meter)
-        if job.hashed and (pending := PendingRequests(self._run.database, job, self._since)).all_results_are_stored:
+        pending = PendingRequests(self._run.database, job, self._since) if job.hashed else None
+        if pending and (pending.all_results_are_stored or job.is_recorded):
             self._queue(state, pending)
         else:
             self._scheduler.add(state.number, hashed=job.hashed, first=admitted.is_new)
@@ -293,6 +355,9 @@ class Driver:
         computing = self.jobs.at(Stage.LOADING, Stage.RUNNING)
         if copy := next((other for other in computing if other.job.response_keys == state.job.response_keys), None):
             self._scheduler.postpone(state.number, until=copy.number)
+        # A judge takes no lease: two runs that judge each other's checkpoints would wait for ever.
+        elif state.is_partner or state.was_opened:
+            self._serve_dialogues(state)
         elif holder := self.jobs.take_lease(state):
             self._notice_once(f"{holder} shares this store. This run waits for the checkpoints that it has taken.")
         else:
@@ -301,11 +366,17 @@ class Driver:
     def _queue(self, state: JobState, pending: PendingRequests) -> None:
         requests = pending.find(self._indexes)
         tokens = pending.index.costs.of(requests).tokens if requests else 0
-        self._progress.opened(state, reused=state.job.requests - size(requests), tokens=tokens)
+        foreseen = sum(planned.requests for planned in pending.dialogues)
+        reused = state.job.requests - size(requests) - foreseen
+        self._progress.opened(state, reused=reused, foreseen=foreseen, tokens=tokens)
+        state.was_opened = True
+        for planned in pending.dialogues:
+            self._dialogues.admit(state, planned)
         if self._steering:
             self._steering.opened(state, requests)
             requests = self._steering.release(state, pending, is_awaited=self._scheduler.has_queue)
-        training.record(self._run.database, state.job)
+        if not (state.is_repeat or state.job.is_recorded):
+            training.record(self._run.database, state.job)
         self._run.recorder.adopt(state.results, pending.stored)
         self._score(state, pending, [planned for planned, left in pending.left.items() if not left])
         if requests:
@@ -314,7 +385,17 @@ class Driver:
             self._scheduler.opened(state.number, requests, pending.index.costs)
             state.meter.tokens_left = self._scheduler.tokens_left(state.number)
         else:
+            self._serve_dialogues(state)
+
+    def _serve_dialogues(self, state: JobState) -> None:
+        """Dialogues come after the requests in shards, and keep their engine. A job that has none is closed."""
+        self._save_responses()
+        if not self._dialogues.serve(state):
             self._close(state)
+            return
+        state.pending = None
+        if state.stage is Stage.WAITING:
+            state.enter(Stage.LOADING)
 
     def _loaded(self, state: JobState, event: messages.Loaded) -> None:
         state.enter(Stage.RUNNING)
@@ -328,19 +409,22 @@ class Driver:
 
     def _receive(self, state: JobState, output: messages.Output) -> None:
         pending = state.pending
-        assert pending
         self._awaiting_reply.add(output.worker)
         if answered := output.answered:
             state.has_answers = True
             self._recovery.progressed(state.faults, output.worker)
+        if pending:
             self._unsaved += [(pending.scope, batch) for batch in output.answers]
-        _note_failures(state, output.failures)
+        else:
+            self._dialogues.answered(state, output)
+        self._note_failures(state, output.failures)
         finished = [*answered, *singly(output.failures)]
         is_exhausted = self._scheduler.answered(output.worker, finished, output.seconds)
         self._progress.received(state.meter, output, self._scheduler.tokens_left(state.number))
-        self._score(state, pending, pending.answer(answered))
-        if is_exhausted and not self._extend(state, pending):
-            self._close(state)
+        if pending:
+            self._score(state, pending, pending.answer(answered))
+            if is_exhausted and not self._extend(state, pending):
+                self._serve_dialogues(state)
 
     def _extend(self, state: JobState, pending: PendingRequests) -> bool:
         """Returns whether a policy has given the job further requests."""
@@ -366,10 +450,10 @@ class Driver:
             self._workers.forbid_swaps_from(state.number)
             self._close(state)
         elif damage.failures:
-            _note_failures(state, damage.failures)
+            self._note_failures(state, damage.failures)
             self._progress.failed(state.meter, len(damage.failures), self._scheduler.tokens_left(state.number))
-            if self._scheduler.is_exhausted(state.number):
-                self._close(state)
+            if state.pending and self._scheduler.is_exhausted(state.number):
+                self._serve_dialogues(state)
 
     def _close(self, state: JobState) -> None:
         """Takes the job from its workers. `ActiveJobs.end_scored` ends it when its scoring is over."""
@@ -377,6 +461,7 @@ class Driver:
         self._scheduler.close(state.number)
         state.enter(Stage.SCORING)
         state.pending = None
+        self._dialogues.closed(state)
         state.meter.stop()
         has_failed = bool(state.failures or state.error)
         if state.failures:
@@ -385,9 +470,10 @@ class Driver:
         if self._steering and has_failed:
             self._steering.failed(state, has_diverged=has_diverged)
 
-
-def _note_failures(state: JobState, failures: Mapping[int, str]) -> None:
-    assert state.pending
-    for number, reason in failures.items():
-        for planned in state.pending.waiting_for(number):
-            state.failures.setdefault(planned, []).append(reason)
+    def _note_failures(self, state: JobState, failures: Mapping[int, str]) -> None:
+        if not state.pending:
+            self._dialogues.failed(state, failures)
+            return
+        for number, reason in failures.items():
+            for planned in state.pending.waiting_for(number):
+                state.failures.setdefault(planned, []).append(reason)

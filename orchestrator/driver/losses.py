@@ -39,6 +39,8 @@ class Losses:
     progress: Progress
     notice: Callable[[str], None]
     log: Path
+    sample_of: Callable[[JobState, int], int]
+    """It finds the sample that a job's request is of."""
 
     def engine_lost(self, state: JobState, event: Lost) -> Damage:
         worker = event.worker
@@ -81,9 +83,9 @@ class Losses:
         if event.cause != "hang":
             next_step = _LEFT_TO_OTHERS if verdict == Verdict.suspend else "starting another"
             self.notice(f"worker {event.worker} failed on {state.label} ({reason}); {next_step}.")
-        assert state.pending
-        index = state.pending.index
-        return Damage({number: f"sample {index.doc_id(number)} ends the engine: {reason}" for number in blamed})
+        return Damage(
+            {number: f"sample {self.sample_of(state, number)} ends the engine: {reason}" for number in blamed}
+        )
 
     def _refused(self, state: JobState, event: Lost) -> Damage:
         self.scheduler.forbid_joining(state.number)

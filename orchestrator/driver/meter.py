@@ -27,6 +27,8 @@ class Meter:
     total: int
     tokens_left: int
     """It includes an allowance for each answer."""
+    asked: int = 0
+    """This many of its requests are known. A dialogue's become known one by one."""
     done: int = 0
     failed: int = 0
     tokens_computed: int = 0

@@ -32,10 +32,28 @@ class Progress:
     def hashed(self, seconds: float) -> None:
         self._outcome.seconds["hashing"] += seconds
 
-    def opened(self, state: JobState, *, reused: int, tokens: int) -> None:
+    def opened(self, state: JobState, *, reused: int, foreseen: int, tokens: int) -> None:
+        """Its dialogues are `foreseen` to make this many requests, of which some may turn out to be stored."""
         state.meter.done = reused
+        state.meter.asked = state.meter.total - foreseen
         state.meter.tokens_left = tokens
         self._outcome.requests.reused += 0 if state.is_repeat else reused
+
+    def asked(self, meter: Meter, *, is_foreseen: bool) -> None:
+        """A dialogue has made a request that the store lacks. The total has those that were foreseen."""
+        self._outcome.requests.total += not is_foreseen
+        meter.asked += 1
+        meter.total = max(meter.total, meter.asked)
+
+    def settled(self, foreseen: int, computed: int, asked: int, *, is_whole: bool) -> None:
+        """A dialogue's end shows how many of its requests were reused, and if it is whole, how many it has."""
+        requests, counted, known = self._outcome.requests, max(foreseen, computed), max(asked, computed)
+        requests.reused += known - computed
+        requests.total += known - counted if is_whole else max(0, known - counted)
+
+    def rejected(self, verdicts: int) -> None:
+        self._outcome.requests.computed -= verdicts
+        self._outcome.requests.failed += verdicts
 
     def started(self, event: messages.Started) -> None:
         self._nodes.setdefault(event.node, {"hardware": event.hardware, "versions": dict(event.versions)})

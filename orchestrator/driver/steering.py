@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from evalsweep.orchestrator.plan.pending import PendingRequests
 from evalsweep.orchestrator.policies.policy import Array, Policy
 from evalsweep.orchestrator.policies.rounds import Prices, Rounds
 from evalsweep.orchestrator.scoring.objective import Objective, Term, tasks_of
+from evalsweep.orchestrator.scoring.recorder import not_scored
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers import messages
 
@@ -59,6 +61,7 @@ class Steering:
         mark: Mark,
         outcome: Outcome,
         problems: Problems,
+        log: Path,
     ) -> None:
         """The policy knows a job by its place among the `jobs`."""
         self.rounds = Rounds(policy, len(jobs), objective.reach)
@@ -69,6 +72,7 @@ class Steering:
         self._mark = mark
         self._outcome = outcome
         self._problems = problems
+        self._log = log
         self._starts: list[float] = []
         self._swaps: list[float] = []
         self._can_swap = len({job.setup_key for job in jobs}) < len(jobs)
@@ -164,8 +168,6 @@ class Steering:
 
     def _not_marked(self, number: int, term: Term, error: CallFailed | InputError) -> None:
         checkpoint = self._checkpoints[number]
-        cause, remedy = (error.cause, error.remedy) if isinstance(error, InputError) else (str(error), "")
-        cause = f"{term.task} could not be scored for {checkpoint.job.checkpoint.label}: {cause.rstrip('.')}."
-        self._problems.add(InputError(cause, remedy or "Mend the task and run again."), of_input=False)
+        self._problems.add(not_scored(checkpoint.job, term.task, error, self._log), of_input=False)
         checkpoint.parts.clear()
         self.rounds.failed(number)

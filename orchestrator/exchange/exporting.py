@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from evalsweep.orchestrator.durable import users_file
-from evalsweep.orchestrator.exchange import lm_eval_files, row_formats
+from evalsweep.orchestrator.exchange import inspect_logs, lm_eval_files, row_formats
 from evalsweep.orchestrator.history import samples as sample_reader
 from evalsweep.orchestrator.history import scores as score_reader
 from evalsweep.orchestrator.history import series
@@ -22,7 +22,7 @@ from evalsweep.orchestrator.store.queries import Row
 from evalsweep.orchestrator.sweep.trackers import Target
 from evalsweep.tasks.errors import InputError
 
-_FORMATS = ("csv", "json", "parquet", "lm-eval")
+_FORMATS = ("csv", "json", "parquet", "lm-eval", "inspect")
 _ROW_GROUP = 10_000
 _TRACKER_SECONDS = 1800
 
@@ -32,10 +32,13 @@ def to_files(
 ) -> Iterator[Path]:
     if (form := form or (target.suffix.lower().removeprefix(".") if target else "csv")) not in _FORMATS:
         raise InputError(f"there is no format '{form}'.", f"Use --format with one of: {', '.join(_FORMATS)}.")
-    if not target and form in ("parquet", "lm-eval"):
+    if not target and form in ("parquet", "lm-eval", "inspect"):
         raise InputError(f"{form} cannot go to stdout.", f"Name a {'file' if form == 'parquet' else 'folder'} with -o.")
     if target and form == "lm-eval":
         yield from _as_lm_eval(database, _scores(database, wanted, notice), target, samples=samples)
+        return
+    if target and form == "inspect":
+        yield from inspect_logs.write_all(database.folder, _scores(database, wanted, notice), target)
         return
     rows = _samples(database, wanted, notice) if samples else score_reader.public(_scores(database, wanted, notice))
     write = row_formats.write_csv if form == "csv" else row_formats.write_json

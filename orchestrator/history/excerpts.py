@@ -26,6 +26,9 @@ def end(text: str, most: int) -> str:
 def response(sample: Row) -> str:
     """Returns the text that was written, or the likeliest choice."""
     responses, requests = sample["responses"], sample["requests"]
+    if sample.get("conversation") is not None:
+        answers = [turn(message) for message in sample["conversation"] if message["role"] == "assistant"]
+        return "\n\n".join(answers)
     if isinstance(responses[0], str):
         return responses[0]
     scored = [place for place, value in enumerate(responses) if isinstance(value, float)]
@@ -35,8 +38,24 @@ def response(sample: Row) -> str:
     return f"{choice}(log p {responses[best]:.2f})"
 
 
+def turn(message: Row) -> str:
+    """Returns a message's text, and its tool calls as they would be written in Python."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    written = (
+        f"{call['name']}({', '.join(f'{name}={value!r}' for name, value in call['arguments'].items())})"
+        for call in calls
+    )
+    return " ".join(filter(None, [message["content"], *written]))
+
+
+def both_ends(text: str, most: int) -> str:
+    return text if len(text) <= most else start(text, most // 2 + 3) + text[-(most // 2) :]
+
+
 def target(sample: Row) -> str:
     """Returns the target, with the text of the choice if it is a choice's number."""
+    if sample["target"] is None:
+        return ""
     text = brief(sample["target"])
     requests = sample["requests"]
     has_choices = len(requests) > 1 and requests[0]["kind"] == "loglikelihood"

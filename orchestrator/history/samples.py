@@ -1,5 +1,6 @@
 """Reads samples with their responses and scores, and picks those that are wrong, cut short or flipped."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
 from evalsweep.orchestrator.store.queries import Row
 from evalsweep.tasks.errors import InputError
-from evalsweep.tasks.requests import Response
+from evalsweep.tasks.requests import Request, Response
 from evalsweep.tasks.samples import Sample, thaw
 from evalsweep.tasks.scores import plain
 
@@ -21,6 +22,7 @@ _RESULT_COLUMNS: dict[str, type] = {"model": str, "checkpoint": str, "step": int
 _RESULT_COLUMNS |= {"task": str, "task_hash": str, "variant": str, "source": str}
 COLUMNS = _RESULT_COLUMNS | {"doc_id": int, "filter": str, "prompt": str}
 COLUMNS |= dict.fromkeys(("target", "metrics", "responses", "filtered", "requests", "doc"), object) | {"flip": str}
+COLUMNS |= dict.fromkeys(("conversation", "verdicts"), object)
 
 
 class SampleFilter(NamedTuple):
@@ -60,14 +62,29 @@ def samples_of(store: Path, result: Row) -> Iterator[tuple[int, Row]]:
     """Yields a row for each sample and filter, with its sample's place."""
     path = store / result["file"]
     further = columns.read(store, result["task_hash"])
-    responses = sealed.read_responses(path)
     samples = (sample for shard in result["shards"] for sample, _ in shards.read_samples(store, shard))
-    for place, (sample, marks) in enumerate(zip(samples, sealed.read_marks(path), strict=True)):
-        asked = exchange(sample, list(itertools.islice(responses, len(sample.requests))))
+    exchanges = _of_dialogue(path, samples) if sealed.is_dialogue(path) else _of_requests(path, samples)
+    for place, ((sample, asked), marks) in enumerate(zip(exchanges, sealed.read_marks(path), strict=True)):
         asked["doc"] = columns.of_document(further, place, plain(thaw(sample.doc)))
         for name, mark in marks.items():
             row = dict.fromkeys(COLUMNS) | {column: result[column] for column in _RESULT_COLUMNS} | asked
             yield place, row | {"filter": name, "metrics": mark["metrics"], "filtered": mark["filtered"]}
+
+
+def _of_requests(path: Path, samples: Iterator[Sample]) -> Iterator[tuple[Sample, Row]]:
+    responses = sealed.read_responses(path)
+    for sample in samples:
+        yield sample, exchange(sample, list(itertools.islice(responses, len(sample.requests))))
+
+
+def _of_dialogue(path: Path, samples: Iterator[Sample]) -> Iterator[tuple[Sample, Row]]:
+    """Only a conversation's first prompt is kept, since the later ones repeat it."""
+    for sample, (record, responses) in zip(samples, sealed.read_dialogues(path), strict=True):
+        requests = tuple(Request("generate_until", turn["prompt"] or "") for turn in record["turns"])
+        row = exchange(dataclasses.replace(sample, requests=requests or sample.requests), responses)
+        for request, turn in zip(row["requests"], record["turns"], strict=True):
+            request["truncated"] = turn["cut"]
+        yield sample, row | {name: record[name] for name in ("conversation", "verdicts")}
 
 
 def exchange(sample: Sample, responses: Sequence[Response]) -> Row:

@@ -115,6 +115,7 @@ def caveats(row: Row) -> list[str]:
         row["window"] and f"window {row['window']}",
         row["truncated"] and f"{row['truncated']} truncated",
         row["capped"] and f"{row['capped']} capped",
+        row.get("unparsed_calls") and f"{row['unparsed_calls']} unparsed call(s)",
         row["fingerprints"] > 1 and not row["source"] and f"files changed ({row['fingerprint'][:6]})",
         row["by_label"] and "weights known by label",
         row["superseded"] and "superseded",

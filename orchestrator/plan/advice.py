@@ -42,7 +42,7 @@ def unused_options(jobs: Sequence[Job]) -> Iterator[str]:
     places: dict[tuple[str, str], tuple[dict[str, None], dict[str, None]]] = {}
     for job in jobs:
         for planned in job.results:
-            for flag_and_reason in planned.prepared.unused.items() if planned.prepared else ():
+            for flag_and_reason in planned.frozen.unused.items() if planned.frozen else ():
                 tasks, models = places.setdefault(flag_and_reason, ({}, {}))
                 tasks[planned.task.name] = models[job.checkpoint.model] = None
     for (flag, reason), (tasks, models) in places.items():

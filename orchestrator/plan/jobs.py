@@ -1,13 +1,14 @@
 """Defines a job, which is one checkpoint with all that the sweep wants of it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
 from evalsweep.orchestrator.checkpoints.layout import Layout, fingerprint
-from evalsweep.orchestrator.plan.engine_choice import BITSANDBYTES, Arguments, EngineChoice, choose_engine
+from evalsweep.orchestrator.plan.engine_choice import BITSANDBYTES, Arguments, EngineChoice, choose_engine, window_of
 from evalsweep.orchestrator.plan.limits import Limits
 from evalsweep.orchestrator.plan.prepare import Prepared
 from evalsweep.orchestrator.plan.probe import Facts, TokenizerSource
@@ -16,12 +17,33 @@ from evalsweep.orchestrator.text import relative
 from evalsweep.tasks.definitions import Group, Task
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.keys import digest
+from evalsweep.tasks.options import Options
 from evalsweep.workers.checkpoint.files import Digest, File, Stamp
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.messages import Hash
 
+if TYPE_CHECKING:
+    from evalsweep.orchestrator.plan.prepare_dialogue import PreparedDialogue
+    from evalsweep.orchestrator.plan.speakers import Speaker
+    from evalsweep.tasks.dialogues.protocol import Role
+
 _SWAPPABLE = {"engine", "revision", "dtype", "add_bos_token", "max_model_len", "hf_overrides", "attn_implementation"}
 _SWAPPABLE |= {"corrections"}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class DialoguePlan:
+    """Holds what a dialogue needs to be run."""
+
+    task: Task
+    prepared: "PreparedDialogue"
+    options: Options
+    data_dir: Path | None
+    speakers: Mapping["Role", "Speaker"]
+    partners: Mapping["Role", "Job"]
+    """These are the jobs of its judge and its baseline, which have no results of their own."""
+    recorded: str | None
+    """If the checkpoint is gone, this file of an earlier result has its answers."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,11 +55,18 @@ class PlannedResult:
     variant: str
     options: dict[str, Any]
     prepared: Prepared | None = None
+    """It is set for a task whose requests are all known, and lie in shards."""
     members: tuple["PlannedResult", ...] = ()
+    dialogue: DialoguePlan | None = None
+
+    @property
+    def frozen(self) -> Prepared | None:
+        """Describes the samples of either kind of task. A group has none."""
+        return self.dialogue.prepared if self.dialogue else self.prepared
 
     @property
     def requests(self) -> int:
-        return self.prepared.requests if self.prepared else 0
+        return self.frozen.requests if self.frozen else 0
 
     @property
     def window(self) -> int | None:
@@ -92,6 +121,18 @@ class Job:
     @property
     def tokens(self) -> int:
         return sum(planned.prepared.tokens for planned in self.results if planned.prepared)
+
+    @property
+    def is_recorded(self) -> bool:
+        """Tells whether the checkpoint is gone, and only its stored answers are to be judged."""
+        return any(planned.dialogue and planned.dialogue.recorded for planned in self.results)
+
+    @property
+    def longest(self) -> int:
+        """Returns the most tokens that a request may take. A dialogue's, and so a judge's, may fill the window."""
+        if not self.results or any(planned.dialogue for planned in self.results):
+            return window_of(self.arguments, self.facts)
+        return max(planned.prepared.longest for planned in self.results if planned.prepared)
 
     @cached_property
     def setup_key(self) -> str:

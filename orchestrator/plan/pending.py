@@ -59,6 +59,11 @@ class PendingRequests:
     def all_results_are_stored(self) -> bool:
         return len(self.stored) == len(self._job.results)
 
+    @property
+    def dialogues(self) -> list[PlannedResult]:
+        """Lists those that have no result. What they still lack shows only when they are run."""
+        return [planned for planned in self._job.results if planned.dialogue and planned not in self.stored]
+
     def find(self, indexes: Indexes, foreseen: Sequence[Any] = ()) -> list[range]:
         """Returns the shards' requests, less the stored responses, with those first that should take longest.
 

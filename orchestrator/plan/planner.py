@@ -8,7 +8,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
 from evalsweep.orchestrator.cluster import Cluster
 from evalsweep.orchestrator.outcome import Problems
-from evalsweep.orchestrator.plan import advice, corrections, precision
+from evalsweep.orchestrator.plan import advice, corrections, gone, precision
+from evalsweep.orchestrator.plan.dialogues import DialoguePlanner
 from evalsweep.orchestrator.plan.engine_choice import engine_name, window_of
 from evalsweep.orchestrator.plan.inspection import Inspector
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult, about
@@ -46,6 +47,7 @@ class Planner:
         convert: Callable[[Checkpoint], Checkpoint],
         since: int,
         notice: Callable[[str], None],
+        announce: Callable[[str], None],
     ) -> None:
         self._selection = selection
         self._database = database
@@ -56,6 +58,7 @@ class Planner:
         self._since = since
         self._notice = functools.cache(notice)
         self._inspector = Inspector(database, preparer, self._notice)
+        self._dialogues = DialoguePlanner(selection, preparer, self._memory, self._partner_job, announce)
 
     def plan(
         self, candidates: Sequence[Candidate], problems: Problems, start_first: Callable[[Job], None] | None = None
@@ -65,7 +68,8 @@ class Planner:
         If preparing goes on after every source of data has been tried, `start_first` is given a copy of the first job.
         """
         turns: dict[Job, int] = {}
-        for candidate in candidates:
+        gone_ones = [candidate for candidate in candidates if candidate.checkpoint.path in self._selection.gone]
+        for candidate in (candidate for candidate in candidates if candidate not in gone_ones):
             try:
                 loadable = candidate._replace(checkpoint=self._convert(candidate.checkpoint))
                 turns[self._inspector.inspect(loadable)] = candidate.turn
@@ -77,27 +81,55 @@ class Planner:
         for job in turns:
             alike.setdefault(_prompts_key(job), []).append(job)
         self._preparer.begin([wanted for first, *_ in alike.values() for wanted in self._wanted(first)])
-        if start_first and (longest := self._preparer.await_checks()) is not None:
+        # A dialogue needs the whole window, and a judge may need other workers, so neither is guessed at.
+        has_dialogues = any(task.is_dialogue for task in self._selection.leaves)
+        if start_first and not has_dialogues and (longest := self._preparer.await_checks()) is not None:
             self._start_first(list(turns), longest, start_first)
         for first, *others in alike.values():
             first.results, is_refused = self._plan_results(first, problems)
             for job in others:  # A refusal names its checkpoint.
                 job.results = self._plan_results(job, problems)[0] if is_refused else first.results
         if jobs := self._choose_engines([job for job in turns if job.results], problems):
-            self._plan_workers(jobs)
-        self._warn(jobs)
+            self._warn(jobs)
+        recorded = [job for candidate in gone_ones for job in self._recorded_jobs(candidate, problems, is_all=not jobs)]
+        if jobs or recorded:
+            self._plan_workers([*jobs, *self._dialogues.partners])
         for text in advice.unused_options(jobs):
             self._notice(text)
         # Models take turns, but only with those that can share a live engine.
         setups = {key: place for place, key in enumerate(dict.fromkeys(job.setup_key for job in jobs))}
-        return sorted(jobs, key=lambda job: (setups[job.setup_key], turns[job]))
+        return [*sorted(jobs, key=lambda job: (setups[job.setup_key], turns[job])), *recorded]
 
     def is_complete(self, job: Job) -> bool:
         return job.hashed and PendingRequests(self._database, job, self._since).all_results_are_stored
 
     def _wanted(self, job: Job) -> Iterator[Wanted]:
         for spec, definition in self._selection.tasks(job.checkpoint.spec):
-            yield from (_wanted(job, spec, task, self._selection) for task in leaves(definition))
+            tasks = (task for task in leaves(definition) if not task.is_dialogue)
+            yield from (_wanted(job, spec, task, self._selection) for task in tasks)
+
+    def _partner_job(self, candidate: Candidate) -> Job:
+        job = self._inspector.inspect(candidate._replace(checkpoint=self._convert(candidate.checkpoint)))
+        if not self._choose_engines([job], problems := Problems()):
+            raise problems.errors[0]
+        return job
+
+    def _recorded_jobs(self, candidate: Candidate, problems: Problems, *, is_all: bool) -> list[Job]:
+        """Plans for a checkpoint that is gone. That it cannot be judged is a fault only if no other can be."""
+        named = self._selection.tasks(candidate.checkpoint.spec)
+        tasks = [(spec, task) for spec, task in named if isinstance(task, Task) and task.is_dialogue]
+        jobs = list(gone.jobs(self._database, candidate, tasks, self._dialogues))
+        for job in jobs:
+            for planned in job.results:
+                self._keep_columns(planned)
+        if is_all and not jobs:
+            cause = f"{candidate.checkpoint.label} is gone, and its stored answers are to other questions or settings."
+            problems.add(InputError(cause, "Give the --limit, --gen and other options that it was run with."))
+        return jobs
+
+    def _keep_columns(self, planned: PlannedResult) -> None:
+        if (further := self._selection.further_columns(planned.task)) is not None:
+            columns.write(self._database.folder, planned.task_hash, further)
 
     def _start_first(self, jobs: Sequence[Job], longest: int, start: Callable[[Job], None]) -> None:
         """`longest` is the most tokens of the requests that have been prepared so far."""
@@ -119,11 +151,10 @@ class Planner:
         by_keys: dict[tuple[str, str], PlannedResult] = {}
         is_refused = False
         for spec, definition in self._selection.tasks(job.checkpoint.spec):
-            planner = _ResultPlanner(job, spec, self._selection, self._preparer, problems)
+            planner = _ResultPlanner(job, spec, self._selection, self._preparer, self._dialogues, problems)
             for planned in planner.plan(definition):
                 by_keys.setdefault(planned.keys, planned)
-                if (further := self._selection.further_columns(planned.task)) is not None:
-                    columns.write(self._database.folder, planned.task_hash, further)
+                self._keep_columns(planned)
                 if planned.options.get("think") is False and task_options(job.checkpoint.spec, spec).think:
                     self._notice("thinking is turned off for the tasks that score choices, or begin the answer.")
             is_refused |= planner.has_refused
@@ -157,7 +188,7 @@ class Planner:
         key = ["can run vllm", self._cluster.address]
         known = self._memory.recall(key)
         usable = known is not None and _with_engines(jobs, lambda: bool(known), Problems()) == jobs
-        if usable and all(map(self.is_complete, jobs)):
+        if usable and all(job.results and self.is_complete(job) for job in jobs):
             return jobs
 
         @functools.cache
@@ -181,7 +212,16 @@ class Planner:
 class _ResultPlanner:
     """Plans the results that one entry of the sweep's tasks asks of one job."""
 
-    def __init__(self, job: Job, spec: TaskSpec, selection: Selection, preparer: Preparer, problems: Problems) -> None:
+    def __init__(
+        self,
+        job: Job,
+        spec: TaskSpec,
+        selection: Selection,
+        preparer: Preparer,
+        dialogues: DialoguePlanner,
+        problems: Problems,
+    ) -> None:
+        self._dialogues = dialogues
         self._job = job
         self._spec = spec
         self._selection = selection
@@ -207,8 +247,11 @@ class _ResultPlanner:
         if task.name not in self._made:
             job = self._job
             try:
-                prepared = self._preparer.prepare(_wanted(job, self._spec, task, self._selection))
-                self._made[task.name] = PlannedResult(task, *prepared.keys, prepared.options, prepared)
+                if task.is_dialogue:
+                    self._made[task.name] = self._dialogues.plan(job, self._spec, task)
+                else:
+                    prepared = self._preparer.prepare(_wanted(job, self._spec, task, self._selection))
+                    self._made[task.name] = PlannedResult(task, *prepared.keys, prepared.options, prepared)
             except Unsuited as refusal:
                 self._problems.add(refusal.prefixed(f"{job.checkpoint.label} cannot take {task.name}: "))
                 self._made[task.name], self.has_refused = None, True
@@ -246,9 +289,8 @@ def _with_engines(
     chosen = []
     for job in jobs:
         name = engine_name(job.checkpoint, job.needs_transformers, can_run_vllm)
-        longest = guess or max(planned.prepared.longest for planned in job.results if planned.prepared)
         try:
-            job.choose_engine(name, longest)
+            job.choose_engine(name, guess or job.longest)
             chosen.append(job)
         except InputError as refusal:
             problems.add(about(job.checkpoint, refusal))

@@ -3,15 +3,16 @@
 import contextlib
 import dataclasses
 import glob
+import os
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from evalsweep.orchestrator.checkpoints.headers import Header, ReadGguf, ReadIrpa
 from evalsweep.orchestrator.checkpoints.layout import Layout
-from evalsweep.orchestrator.forks import CallFailed
+from evalsweep.orchestrator.forks import CallFailed, ForkedCall
 from evalsweep.orchestrator.plan import scoring_files
 from evalsweep.orchestrator.plan.corrections import TEKKEN
 from evalsweep.orchestrator.plan.engine_choice import Arguments
@@ -29,6 +30,11 @@ from evalsweep.tasks.options import Options
 from evalsweep.tasks.redaction import without_secrets
 from evalsweep.workers.checkpoint.files import Digest, File, stamp
 from evalsweep.workers.devices import version
+
+if TYPE_CHECKING:
+    from evalsweep.orchestrator.plan.prepare_dialogue import PreparedDialogue
+    from evalsweep.orchestrator.plan.speakers import Speaker
+    from evalsweep.tasks.dialogues.protocol import Chat
 
 T = TypeVar("T")
 
@@ -80,13 +86,14 @@ class Preparer:
         self._memory = memory
         self._store = store
         self._process = process
-        self._data_dir = data_dir.absolute() if data_dir else None
+        self.data_dir = data_dir.absolute() if data_dir else None
         self._announce = announce
         self._announced_at = 0.0
         self._force = force
         self._facts: dict[str, Facts] = {}
         self._begun: dict[Hashable, _Begun | Prepared] = {}
         self._prepared: dict[Hashable, Prepared | Unsuited] = {}
+        self._dialogues: dict[str, PreparedDialogue] = {}
 
     def facts(
         self, layout: Layout, digests: Mapping[str, Digest], arguments: Arguments
@@ -134,7 +141,7 @@ class Preparer:
         firsts = {wanted.source: identity for identity, wanted in reversed(new.items())}.values()
         for identity in sorted(new, key=lambda identity: identity not in firsts):
             task, definition, options, tokenizer, window, limits = new[identity]
-            call = Prepare(task, definition, options, tokenizer, window, self._data_dir, self._store, limits)
+            call = Prepare(task, definition, options, tokenizer, window, self.data_dir, self._store, limits)
             now = time.time_ns()
             self._begun[identity] = _Begun(self._process.submit(call), now, identity in firsts)
         if new:
@@ -187,7 +194,7 @@ class Preparer:
 
     def _key(self, wanted: Wanted) -> list[Any]:
         task, tokenizer = wanted.task, wanted.tokenizer
-        places = [self._data_dir, task.folder, task.config.get("dataset_path"), task.config.get("dataset_kwargs")]
+        places = [self.data_dir, task.folder, task.config.get("dataset_path"), task.config.get("dataset_kwargs")]
         return [
             Prepared.__slots__,
             REVISION,
@@ -214,17 +221,56 @@ class Preparer:
         if preparation.prepared is None:
             assert preparation.refusal
             return preparation.refusal
+        self._remember(self._key(wanted), preparation, begun.time_ns)
+        return preparation.prepared
+
+    def prepare_dialogue(self, task: Task, definition: str, options: Options) -> "PreparedDialogue":
+        """A dialogue's samples do not depend on the checkpoint, so it is prepared once for all."""
+        from evalsweep.orchestrator.plan.prepare_dialogue import PreparedDialogue, PrepareDialogue, libraries_of
+
+        files = without_secrets(task.config["dataset_kwargs"])
+        places = repr([self.data_dir, task.folder, files, os.environ.get("INSPECT_EVALS_CACHE_DIR")])
+        fields = [field.name for field in dataclasses.fields(PreparedDialogue)]
+        key = [fields, REVISION, libraries_of(task), definition, places, dataclasses.asdict(options)]
+        if (seen := digest(key)) not in self._dialogues:
+            remembered = None if self._force else self._memory.recall(key)
+            if remembered and self._still_valid(remembered):
+                self._dialogues[seen] = PreparedDialogue(**remembered["prepared"])
+            else:
+                self._announce(f"preparing {task.name}")
+                call, began = PrepareDialogue(task, definition, options, self.data_dir, self._store), time.time_ns()
+                preparation = self._run(call, f"{task.name} could not be prepared")
+                assert isinstance(preparation.prepared, PreparedDialogue)
+                self._remember(key, preparation, began)
+                self._dialogues[seen] = preparation.prepared
+        return self._dialogues[seen]
+
+    def check_speaker(self, speaker: "Speaker", model_type: str, openings: Sequence["Chat"]) -> dict[str, Any] | None:
+        """Raises `InputError` if the checkpoint cannot be asked these. Returns how it writes tool calls, if needed."""
+        from evalsweep.orchestrator.plan.speakers import CheckSpeaker
+
+        tokenizer = speaker.tokenizer
+        whose = [tokenizer.key, tokenizer.add_bos_token, tokenizer.server_renders, speaker.window, repr(speaker.limits)]
+        chats = [chat.key() for chat in openings]
+        key = ["speaker", REVISION, version("transformers"), whose, dataclasses.asdict(speaker.options), chats]
+        if (remembered := self._memory.recall(key)) is None:
+            remembered = [self._run(CheckSpeaker(speaker, model_type, openings), "its chat template has failed")]
+            self._memory.remember(key, remembered)
+        calls: dict[str, Any] | None = remembered[0]
+        return calls
+
+    def _remember(self, key: object, preparation: Preparation, began_ns: int) -> None:
+        assert preparation.prepared
         files = self._digests(preparation.patterns)
         # A file that changed meanwhile may have been read in its old state.
-        if files is not None and all(file.stamp[2] < begun.time_ns for file in files.values()):
+        if files is not None and all(file.stamp[2] < began_ns for file in files.values()):
             remembered = {
                 "prepared": dataclasses.asdict(preparation.prepared),
                 "patterns": preparation.patterns,
                 "files": {name: file.sha256 for name, file in files.items()},
                 "hub": [[repo, revision, _cached_commit(repo, revision)] for repo, revision in preparation.hub],
             }
-            self._memory.remember(self._key(wanted), remembered)
-        return preparation.prepared
+            self._memory.remember(key, remembered)
 
     def _still_valid(self, remembered: Mapping[str, Any]) -> bool:
         files = self._digests(remembered["patterns"])
@@ -243,7 +289,7 @@ class Preparer:
             )
         return None
 
-    def _run(self, call: Call[T], failure: str) -> T:
+    def _run(self, call: Call[T] | ForkedCall[T], failure: str) -> T:
         return self._result(self._process.submit(call), failure)
 
     def _result(self, reply: Reply[T], failure: str) -> T:

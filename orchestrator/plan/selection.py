@@ -22,8 +22,11 @@ from evalsweep.orchestrator.sweep.spec import (
     CheckpointSpec,
     Sweep,
     TaskSpec,
+    baseline_entry,
     checkpoint_entries,
+    dialogue_settings,
     file_options,
+    judge_entry,
     task_lengths,
 )
 from evalsweep.tasks.catalog import Catalog, check_supported
@@ -98,8 +101,10 @@ class Selection:
         named = [
             (spec, definition)
             for spec in sweep.tasks
-            for definition in catalog.resolve(spec.name, file_options(sweep, spec))
+            for definition in catalog.resolve(spec.name, file_options(sweep, spec), dialogue_settings(sweep, spec))
         ]
+        self._sweep = sweep
+        self.judge = judge_entry(sweep)
         self.notices = catalog.notices
         self.leaves = [task for _, definition in named for task in leaves(definition)]
         for task in self.leaves:
@@ -109,6 +114,7 @@ class Selection:
             self.notices.append(
                 f"--{min(reading).replace('columns', 'column')} has no effect: no task is a file of questions."
             )
+        self.notices += _unused_dialogue_flags(sweep, self.leaves)
         self.entries = [Entry(spec) for spec in checkpoint_entries(sweep)]
         if any(entry.spec.lengths for entry in self.entries) and not any(map(takes_lengths, self.leaves)):
             raise InputError("--lengths is for RULER's tasks, and there is none.", "Add one, or leave it out.")
@@ -126,10 +132,24 @@ class Selection:
         self._taken: list[Checkpoint] = []
         self.known_paths: set[str] = set()
         self.renames: list[Rename] = []
+        self.gone: set[str] = set()
+        """These checkpoints have been deleted, and are found only for a judge to score their stored answers."""
         self.further_columns = catalog.further_columns
 
     def tasks(self, checkpoint: CheckpointSpec) -> list[tuple[TaskSpec, Task | Group]]:
         return self._tasks[checkpoint.lengths]
+
+    def baseline(self, task: TaskSpec) -> CheckpointSpec | None:
+        return baseline_entry(self._sweep, task)
+
+    def only(self, spec: CheckpointSpec) -> Candidate:
+        """Returns the one checkpoint that a judge or a baseline must be."""
+        first, *others = Entry(spec).find((), set(), self.notices.append)
+        if others:
+            raise InputError(
+                f"{spec.path} holds {len(others) + 1:,} checkpoints.", f"Name one, such as {first.checkpoint.path}."
+            )
+        return first
 
     def find(
         self, kept: Callable[[CheckpointSpec], Sequence[Checkpoint]], *, skip_clashes: bool
@@ -155,6 +175,18 @@ class Selection:
             candidates = [candidate for candidate in candidates if id(candidate.checkpoint) in taken]
             errors += clashes
         return distinct(candidates), errors
+
+
+def _unused_dialogue_flags(sweep: Sweep, tasks: Sequence[Task]) -> Iterator[str]:
+    judged = [task for task in tasks if task.config.get("judging") not in (None, "match")]
+    of_inspect = [task for task in tasks if "task_args" in task.config]
+    if sweep.judge and not of_inspect and all(task.config["judging"] == "labels" for task in judged):
+        yield "--judge has no effect: no task is a file of open questions, or one of Inspect's."
+    for name in ("rubric", "judging", "baseline", "references"):
+        if getattr(sweep, name) and not judged and not any(task.is_dialogue and name == "references" for task in tasks):
+            yield f"--{name} has no effect: no task is a judged file."
+    if sweep.task_args and not of_inspect:
+        yield "--task-arg has no effect: no task is one of Inspect's."
 
 
 def renamed(checkpoint: Checkpoint, renames: Sequence[Rename]) -> Checkpoint:

@@ -73,6 +73,8 @@ class JobQueue:
         """The answered tokens took this long, summed over workers."""
         self.suspects: Suspects[int] = Suspects()
         self.joinable = True
+        self.is_fed = False
+        """Further requests may follow from the answers, so its workers stay even when it has none."""
 
     @property
     def has_more(self) -> bool:

@@ -156,6 +156,28 @@ class Scheduler:
         """Gives an open job further requests. Its workers keep their engines."""
         self._open[job].extend(requests)
 
+    def feed(self, job: int, costs: Costs) -> None:
+        """Keeps the job open until it is closed, for requests with these costs. It must have answered all others."""
+        queue = JobQueue([], costs)
+        queue.is_fed = True
+        if earlier := self._open.get(job):
+            queue.workers, queue.joinable = earlier.workers, earlier.joinable
+        self._open[job] = queue
+
+    def hand(self, number: int, job: int, requests: Sequence[range]) -> bool:
+        """Gives new requests to the worker that has their prefix, if it still has the job. The caller sends them.
+
+        They take the room that the turns before them have left.
+        """
+        worker, queue = self._workers[number], self._open[job]
+        if worker.job != job or worker.capacity is None or (worker.on_trial and worker.in_flight):
+            return False
+        worker.on_trial = False
+        worker.in_flight.update(*requests)
+        worker.held += (amount := queue.costs.of(requests))
+        queue.tokens += amount.tokens
+        return True
+
     def postpone(self, job: int, until: int) -> None:
         """Open the job again when another is closed."""
         self._postponed.setdefault(until, []).append(job)
@@ -249,8 +271,10 @@ class Scheduler:
         """Returns what is to be done now. Call it again after an `Open`, which always comes last."""
         for number, worker in enumerate(self._workers):
             drained = worker.capacity and not worker.in_flight
-            if worker.job is not None and drained and not self._open[worker.job].has_more:
-                self.requeue(number)  # The others hold all that is left of its job.
+            if worker.job is not None and drained and not (queue := self._open[worker.job]).has_more:
+                is_needed = queue.is_fed and (len(queue.workers) == 1 or not self.has_queue)
+                if not is_needed:
+                    self.requeue(number)  # The others hold all that is left of its job.
         idle = [number for number, worker in enumerate(self._workers) if worker.job is None and worker.usable]
         actions: list[Action] = [action for number in idle for action in self._reserve(number)]
         actions += self._employ(idle) if idle else []

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from evalsweep.orchestrator.history import choices, intervals, smooth
 from evalsweep.orchestrator.plan.prepare import Prepared
-from evalsweep.orchestrator.scoring.scorer import Scoring, has_code
+from evalsweep.orchestrator.scoring.scorer import Scoring, check_unedited, has_code
 from evalsweep.orchestrator.store import shards
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.responses import Scope, read_responses
@@ -101,6 +101,7 @@ class MarkSamples(_OfTask[list[float]]):
     def in_fork(self, scratch: Path, tell: Callable[[Any], None]) -> list[float]:
         from evalsweep.tasks.harness.scoring import mark_samples
 
+        check_unedited(self.task, self.prepared)
         with contextlib.closing(Database(self.store)) as database:
             samples, responses = answered_samples(database, self.scope, self.prepared, self.places)
         marks, metric = [], self.measure.metric

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator.forks import CallFailed
@@ -19,6 +20,7 @@ from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.store.records import Record
 from evalsweep.orchestrator.store.responses import Scope
 from evalsweep.orchestrator.task_process import TaskProcess
+from evalsweep.orchestrator.text import relative
 from evalsweep.tasks.definitions import Group, Task
 from evalsweep.tasks.errors import HUB_CODE_REMEDY, InputError, needs_hub_code
 
@@ -105,7 +107,7 @@ class Recorder:
     def score(self, job_results: JobResults, planned: PlannedResult, scope: Scope) -> None:
         """Starts scoring a task whose responses are all in the store. A `ScoringEnded` is delivered for `commit`."""
         assert isinstance(planned.task, Task) and planned.prepared
-        blank = _blank(job_results.job, planned)
+        blank = blank_record(job_results.job, planned)
         call = ScoreTask(self._database.folder, scope, planned.task, planned.prepared, blank, self._timeout)
         self._submit(job_results, planned, call)
 
@@ -115,7 +117,7 @@ class Recorder:
         try:
             scored: Sealed | Scored = ended.future.result()
         except (CallFailed, InputError) as error:
-            self._problems.add(_not_scored(job_results.job, planned, error), of_input=False)
+            self._problems.add(not_scored(job_results.job, planned.task.name, error, self._process.log), of_input=False)
             return
         if scored.caveat:
             self._notice(scored.caveat)
@@ -134,7 +136,7 @@ class Recorder:
 
     def _add_without_responses(self, job_results: JobResults, planned: PlannedResult, scored: Scored) -> None:
         """Stores a group's average, or a copy's result, whose responses are in another result's file."""
-        job, blank = job_results.job, _blank(job_results.job, planned)
+        job, blank = job_results.job, blank_record(job_results.job, planned)
         if isinstance(planned.task, Group):
             members = [job_results.stored_keys.get(member.keys, member.keys) for member in planned.members]
             blank = blank.rekeyed(*group_keys(planned.task, members), members=[task_hash for task_hash, _ in members])
@@ -165,19 +167,20 @@ class Recorder:
         future.add_done_callback(lambda _: self._deliver(ScoringEnded(job_results, planned, future)))
 
 
-def _not_scored(job: Job, planned: PlannedResult, error: CallFailed | InputError) -> InputError:
+def not_scored(job: Job, task: str, error: CallFailed | InputError, log: Path) -> InputError:
     cause, remedy = (error.cause, error.remedy) if isinstance(error, InputError) else (str(error), "")
     if needs_hub_code(cause):
         remedy = HUB_CODE_REMEDY
+    trace = f" The log {relative(str(log))} has the full trace." if isinstance(error, CallFailed) else ""
     return InputError(
-        f"{planned.task.name} could not be scored for {job.checkpoint.label}: {cause.rstrip('.')}.",
-        remedy or "Its responses are kept. Mend the task and run again.",
+        f"{task} could not be scored for {job.checkpoint.label}: {relative(cause).rstrip('.')}.",
+        remedy or f"Its responses are kept. Mend the task and run again.{trace}",
     )
 
 
-def _blank(job: Job, planned: PlannedResult) -> Record:
+def blank_record(job: Job, planned: PlannedResult) -> Record:
     """Returns as much of the record as is known before scoring."""
-    prepared = planned.prepared
+    prepared = planned.frozen
     result = job.names() | {
         "task": planned.task.name,
         "task_hash": planned.task_hash,
@@ -193,5 +196,6 @@ def _blank(job: Job, planned: PlannedResult) -> Record:
         "shards": prepared.shards if prepared else [],
         "members": [member.task_hash for member in planned.members],
     }
+    task |= {"prompting": planned.dialogue.prepared.asked} if planned.dialogue else {}
     files = {name: digest.sha256 for name, digest in job.digests.items()}
     return Record("", result, files, dict(job.engine.identity), task, [], None)

@@ -38,10 +38,13 @@ class Scored:
     capped: int
     """It counts the samples with an answer that ran out of its budget."""
     file: str | None = None
+    unparsed: int | None = None
+    """For a dialogue, it counts the tool calls that could not be parsed."""
     caveat: str | None = None
 
     def fill(self, blank: Record, name: str) -> Record:
         counts = {"truncated": self.truncated, "capped": self.capped, "finished_at": time.time()}
+        counts |= {} if self.unparsed is None else {"unparsed": self.unparsed}
         return replace(blank, name=name, result=blank.result | counts, scores=self.scores, sealed=self.file)
 
 
@@ -96,6 +99,12 @@ class Sealed:
     caveat: str | None
 
 
+def check_unedited(task: Task, prepared: Prepared) -> None:
+    edited = any(digest_file(File(path)).sha256 != known for path, known in prepared.side_files.items())
+    if edited or task.digest() != prepared.definition:
+        raise InputError("its code was changed during the run")
+
+
 def score_watched(
     task: Task,
     options: Mapping[str, Any],
@@ -138,9 +147,7 @@ class ScoreTask(Scoring[Sealed]):
 
     def in_fork(self, scratch: Path, tell: Callable[[Any], None]) -> Sealed:
         prepared = self.prepared
-        edited = any(digest_file(File(path)).sha256 != known for path, known in prepared.side_files.items())
-        if edited or self.task.digest() != prepared.definition:
-            raise InputError("its code was changed during the run")
+        check_unedited(self.task, prepared)
         rows = [row for shard in prepared.shards for row in shards.read_samples(self.store, shard)]
         found = self._responses({key for _, keys in rows for key in keys})
         samples, responses = [sample for sample, _ in rows], [[found[key] for key in keys] for _, keys in rows]

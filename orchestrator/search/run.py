@@ -61,6 +61,11 @@ class Search(Run):
         self.verdict: dict[str, Any] = verdicts.blank(question.kind, question.margin, question.error_rate)
 
     def _narrowed(self, candidates: list[Candidate]) -> list[Candidate]:
+        if dialogues := [task.name for task in self._selection.leaves if task.is_dialogue]:
+            raise InputError(
+                f"{self._question.kind} cannot take {dialogues[0]}, whose requests follow from its answers.",
+                "Sweep it with `evalsweep run`, and ask `best` or `changes`.",
+            )
         return _span(candidates, self._question) if self._question.kind == "bisect" else candidates
 
     def _compute(self, candidates: list[Candidate]) -> None:
@@ -74,7 +79,7 @@ class Search(Run):
             knows_good = question.good is not None
             policy = Bisection(objective.size, question.margin, question.error_rate, knows_good=knows_good)
         mark = functools.partial(self._mark, objective)
-        steering = Steering(jobs, objective, policy, mark, self._outcome, self._problems)
+        steering = Steering(jobs, objective, policy, mark, self._outcome, self._problems, self._log)
         self._outcome.requests.total = sum(job.requests for job in jobs)
 
         def current() -> dict[str, Any]:

@@ -50,6 +50,8 @@ _PUBLIC: dict[str, tuple[type, str]] = {
     "tags": (object, f"({_TAGS})"),
     "superseded": (bool, "NOT results.is_current"),
     "finished_at": (str, "strftime('%Y-%m-%dT%H:%M:%f+00:00', results.finished_at, 'unixepoch')"),
+    "judge": (str, "json_extract(results.options, '$.judge')"),
+    "unparsed_calls": (int, "results.unparsed"),
 }
 _INTERNAL: dict[str, tuple[type, str]] = {
     "id": (int, "results.id"),

@@ -41,8 +41,8 @@ def trim_journal(database: Database, scope: Scope) -> None:
     """Drops the batches that are sealed as part of other shards, as when a run with another --limit has used them."""
     with database.read():
         rows = database.rows(f"SELECT id, responses FROM journal WHERE {IN_SCOPE}", scope._asdict())
-        files = _files(database, scope) if rows else []
-    if sealed := [chunk for table in _tables(files, ["key"]) for chunk in table["key"].chunks]:
+        sealed_files = files(database, scope) if rows else []
+    if sealed := [chunk for table in _tables(sealed_files, ["key"]) for chunk in table["key"].chunks]:
         import pyarrow as pa
         import pyarrow.compute as pc
 
@@ -56,7 +56,7 @@ def trim_journal(database: Database, scope: Scope) -> None:
 
 
 def has_any(database: Database, scope: Scope) -> bool:
-    queries = (f"SELECT 1 FROM {table} WHERE {IN_SCOPE}" for table in ("journal", "sealed"))
+    queries = (f"SELECT 1 FROM {table} WHERE {IN_SCOPE}" for table in ("journal", "replies", "sealed"))
     return any(database.value(query, scope._asdict()) for query in queries)
 
 
@@ -99,20 +99,30 @@ def _all_tables(database: Database, scope: Scope, columns: Sequence[str]) -> Ite
     # One transaction, since the driver moves responses from the journal to files meanwhile.
     with database.read():
         saved = database.column(f"SELECT responses FROM journal WHERE {IN_SCOPE} ORDER BY id DESC", scope._asdict())
-        files = _files(database, scope)
+        sealed_files = files(database, scope)
     if saved:
         import pyarrow as pa
 
         yield pa.concat_tables(map(batches.unpack, saved))
-    yield from _tables(files, columns)
+    yield from _tables(sealed_files, columns)
 
 
-def _files(database: Database, scope: Scope) -> list[Path]:
+def files(database: Database, scope: Scope) -> list[Path]:
     names = database.column(f"SELECT file FROM sealed WHERE {IN_SCOPE} ORDER BY id DESC", scope._asdict())
     return [database.folder / name for name in names]
 
 
-def _tables(files: Iterable[Path], columns: Sequence[str]) -> Iterator[Any]:
-    for file in files:
+def texts_in(paths: Iterable[Path]) -> dict[str, Response]:
+    """Returns the written responses in these sealed files, of which the first file's win."""
+    found: dict[str, Response] = {}
+    for table in _tables(paths, batches.RESPONSE):
+        found = {
+            response.key: response for response in batches.responses(table.filter(table["text"].is_valid()))
+        } | found
+    return found
+
+
+def _tables(paths: Iterable[Path], columns: Sequence[str]) -> Iterator[Any]:
+    for file in paths:
         with contextlib.suppress(InputError):  # The responses of a damaged file are simply computed again.
             yield parquet.read(file, columns)

@@ -134,18 +134,32 @@ def history(database: Database, model: str, checkpoint: str) -> list[Past]:
     return [Past(**vars(row)) for row in rows]
 
 
-def read(database: Database, result: int) -> tuple[list[Score], int, int, str | None]:
-    """Returns a result's scores, how many of its samples were truncated and capped, and its sealed file."""
+def with_answers(
+    database: Database, tasks: Sequence[str], model: str | None = None, checkpoint: str | None = None
+) -> list[Any]:
+    """Returns these tasks' results of checkpoints that were on disk, oldest first, with what their keys are made of."""
+    named = f"AND {equal('model', 'checkpoint')}" if model else ""
+    query = f"""
+        SELECT model, checkpoint, step, path, results.fingerprint, files, results.engine_key, settings AS engine,
+            task_hash, variant, prompting, file
+        FROM results JOIN fingerprints USING (fingerprint) JOIN engines USING (engine_key) JOIN tasks USING (task_hash)
+        JOIN sealed ON sealed.id = sealed_id
+        WHERE task {among("tasks")} AND path LIKE '/%' AND {_COMPUTED} {named} ORDER BY results.id"""
+    return database.objects(query, {"tasks": tasks, "model": model, "checkpoint": checkpoint}, ("files", "engine"))
+
+
+def read(database: Database, result: int) -> tuple[list[Score], int, int, str | None, int | None]:
+    """Returns a result's scores, its counts of truncated and capped samples, its file, and its unparsed calls."""
     of_scores = "SELECT metric, filter, value, stderr, n, higher_is_better FROM scores WHERE result_id = :id"
-    of_result = "SELECT truncated, capped, file FROM results LEFT JOIN sealed ON sealed.id = sealed_id"
+    of_result = "SELECT truncated, capped, file, unparsed FROM results LEFT JOIN sealed ON sealed.id = sealed_id"
     with database.read():
         rows = database.rows(f"{of_scores} ORDER BY position", {"id": result})
-        ((truncated, capped, file),) = database.rows(f"{of_result} WHERE results.id = :id", {"id": result})
+        ((truncated, capped, file, unparsed),) = database.rows(f"{of_result} WHERE results.id = :id", {"id": result})
     scores = [
         Score(metric, filter_name, value, stderr, n, None if direction is None else bool(direction))
         for metric, filter_name, value, stderr, n, direction in rows
     ]
-    return scores, truncated, capped, file
+    return scores, truncated, capped, file, unparsed
 
 
 def recorded(database: Database) -> dict[str, int]:

@@ -53,6 +53,17 @@ journal = Table(
     Index("journal_by_keys", "fingerprint", "engine_key", "shard"),
 )
 
+# Responses to the requests of dialogues, which are looked up one at a time.
+replies = Table(
+    "replies",
+    metadata,
+    *(Column(name, Text, primary_key=True) for name in ("fingerprint", "engine_key", "key")),
+    Column("run_id", Integer, nullable=False),
+    Column("text", Text, nullable=False),
+    Column("finish_reason", Text),
+    Column("tokens", Integer, nullable=False),
+)
+
 # The parquet files that hold all other responses.
 sealed = Table(
     "sealed",
@@ -119,6 +130,8 @@ results = Table(
     Column("finished_at", Float, nullable=False),
     # The file from which this row can be restored.
     Column("record", Text, nullable=False),
+    # For a dialogue, how many of its tool calls could not be parsed.
+    Column("unparsed", Integer),
     Index("results_by_keys", "fingerprint", "engine_key"),
     Index("results_by_name", "model", "checkpoint", "variant"),
     Index("results_by_task", "task"),

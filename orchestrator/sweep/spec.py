@@ -13,11 +13,12 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from evalsweep.orchestrator import ranges
 from evalsweep.orchestrator.sweep.sweep_file import read_sweep_file
 from evalsweep.orchestrator.sweep.trackers import Target
+from evalsweep.tasks.dialogues.settings import DialogueSettings, Judging
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.options import ROLES, Options, check_gen
 from evalsweep.tasks.redaction import redact
 
-_MERGED = ("gen", "engine_args", "columns")
+_MERGED = ("gen", "engine_args", "columns", "task_args", "judge_engine_args", "judge_gen")
 
 
 def _unquoted(value: Any) -> Any:
@@ -80,6 +81,10 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike | Mapping) else value
 
 
+def _as_entry(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str | int | float | os.PathLike) else value
+
+
 Text = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v), Field(min_length=1)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser())]
 Whole = Annotated[int, Field(strict=True), BeforeValidator(_unquoted)]
@@ -130,6 +135,21 @@ class _FileOptions(_Spec):
     """Names that file's encoding, where it is not Unicode or Windows-1252."""
 
 
+class _DialogueOptions(_Spec):
+    judging: Judging | None = None
+    """Says what the judge does with a file's answers. By default the file and the baseline decide."""
+    rubric: Text | None = None
+    """This text, or the file with this name, tells the judge what makes an answer good."""
+    baseline: Text | None = None
+    """The judge compares each answer with that of this checkpoint, or with the one in this file."""
+    references: Text | None = None
+    """This file has right answers to the questions."""
+    history: Literal["own", "file"] | None = None
+    """Says whose answers a conversation's earlier turns have. With a judge they are by default the model's own."""
+    task_args: dict[str, Any] = {}
+    """These are the arguments of an Inspect task."""
+
+
 class _CheckpointOptions(_TaskOptions):
     model: Text | None = None
     """Results are kept under this name. By default it comes from the path."""
@@ -155,9 +175,9 @@ class _CheckpointOptions(_TaskOptions):
     """Takes only the checkpoints from the first of these steps to the second."""
 
 
-class TaskSpec(_TaskOptions, _FileOptions):
+class TaskSpec(_TaskOptions, _FileOptions, _DialogueOptions):
     name: Text
-    """Names a task, group or tag, a pattern of names, a YAML file, or a file of questions."""
+    """Names a task, group or tag, a pattern of names, a YAML file, a file of questions, or `inspect:` and a task."""
 
 
 class CheckpointSpec(_CheckpointOptions):
@@ -167,11 +187,17 @@ class CheckpointSpec(_CheckpointOptions):
     """Also takes the checkpoints within a folder that is itself one."""
 
 
-class Sweep(_CheckpointOptions, _FileOptions):
+class Sweep(_CheckpointOptions, _FileOptions, _DialogueOptions):
     """Settings given here are defaults. A checkpoint's entry overrides them, and a task's entry overrides both."""
 
     checkpoints: Annotated[list[CheckpointSpec], Field(min_length=1)]
     tasks: Annotated[list[TaskSpec], Field(min_length=1)]
+    judge: Annotated[CheckpointSpec | None, BeforeValidator(_as_entry)] = None
+    """This checkpoint or server judges the answers. It takes none of the settings of the sweep's checkpoints."""
+    judge_engine: Text | None = None
+    judge_engine_args: dict[str, Any] = {}
+    judge_gen: Annotated[dict[str, Any], AfterValidator(_gen)] = {}
+    """These three override the `engine`, the `engine_args` and the `gen` of the judge's entry."""
     workers: Count | None = None
     """By default there is one per GPU or tensor-parallel group, or one on a CPU."""
     ray: Text | None = None
@@ -213,6 +239,10 @@ class Sweep(_CheckpointOptions, _FileOptions):
             raise _explain(error) from None
         if self.log_metric and not self.log_to:
             raise InputError("--log-metric is for a tracker, and there is none.", "Add --log-to, or leave it out.")
+        if not self.judge and (self.judge_engine or self.judge_engine_args or self.judge_gen):
+            raise InputError(
+                "there are settings for a judge, but no judge.", "Name its weights or its label with --judge."
+            )
         if self.idle_exit and not self.watch:
             raise InputError("--idle-exit ends a watch, and there is none.", "Add --watch, or leave it out.")
 
@@ -257,6 +287,27 @@ def checkpoint_entries(sweep: Sweep) -> list[CheckpointSpec]:
     return list(map(_resolved, entries))
 
 
+def judge_entry(sweep: Sweep) -> CheckpointSpec | None:
+    if not (entry := sweep.judge):
+        return None
+    settings = {
+        "engine": sweep.judge_engine or entry.engine,
+        "engine_args": entry.engine_args | sweep.judge_engine_args,
+        "gen": check_gen(entry.gen) | check_gen(sweep.judge_gen),
+        "trust_remote_code": entry.trust_remote_code or sweep.trust_remote_code,
+        "nested": False,
+    }
+    return _resolved(entry.model_copy(update=settings))
+
+
+def baseline_entry(sweep: Sweep, task: TaskSpec) -> CheckpointSpec | None:
+    """A baseline is run as the sweep's checkpoints are, but is not named or picked as they are."""
+    if not (path := dialogue_settings(sweep, task).baseline):
+        return None
+    taken = {name: getattr(sweep, name) for name in ("engine", "engine_args", "trust_remote_code")}
+    return checkpoint_entry(path=path, nested=False, **taken)
+
+
 def checkpoint_entry(**settings: Any) -> CheckpointSpec:
     """Makes an entry for a command that takes no sweep, or raises `InputError`."""
     try:
@@ -288,6 +339,11 @@ def file_options(sweep: Sweep, task: TaskSpec) -> dict[str, Any]:
     return _layered(_FileOptions, sweep, task)
 
 
+def dialogue_settings(sweep: Sweep, task: TaskSpec) -> DialogueSettings:
+    settings = _layered(_DialogueOptions, sweep, task)
+    return DialogueSettings(bool(sweep.judge), **settings, allow_code_execution=sweep.allow_code_execution)
+
+
 def _layered(kind: type[BaseModel], below: BaseModel, above: BaseModel) -> dict[str, Any]:
     settings = {name: getattr(below, name) for name in kind.model_fields}
     for name in above.model_fields_set & settings.keys():
@@ -307,6 +363,7 @@ def _explain(error: ValidationError) -> InputError:
     place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
     if fault["type"] == "extra_forbidden":
         owners: dict[object, type[BaseModel]] = {"tasks": TaskSpec, "checkpoints": CheckpointSpec}
+        owners["judge"] = CheckpointSpec
         names = list(owners.get(fault["loc"][0], Sweep).model_fields)
         near = difflib.get_close_matches(str(fault["loc"][-1]), names, n=1)
         remedy = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(sorted(names))}."

@@ -5,7 +5,6 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +15,10 @@ from huggingface_hub.errors import GatedRepoError
 from evalsweep.tasks.definitions import is_local_data, walk
 from evalsweep.tasks.errors import InputError, summarise
 from evalsweep.tasks.harness.configs import FILE_FORMATS
+from evalsweep.tasks.harness.sources import Sources
 from evalsweep.tasks.revisions import file_hash
 
 _FORMATS = {".jsonl": "json", ".parquet": "parquet", ".csv": "csv"}
-
-
-@dataclass(slots=True)
-class Sources:
-    """Records what a task's samples were made from. They stay valid while these do not change."""
-
-    patterns: set[str] = field(default_factory=set)
-    """These globs match the local data files."""
-    opened: set[str] = field(default_factory=set)
-    """A user's task code opened these files."""
-    side_files: dict[str, str] = field(default_factory=dict)
-    hub: set[tuple[str, str]] = field(default_factory=set)
-    """Each pair names a hub dataset and its revision."""
-    mirror: Path | None = None
-    """The data came from this folder of the mirror."""
 
 
 def redirect(data_dir: Path | None, scratch: Path, *, watch_files: bool) -> Sources:
@@ -48,18 +33,23 @@ def redirect(data_dir: Path | None, scratch: Path, *, watch_files: bool) -> Sour
                 sources.patterns.add(f"{glob.escape(path)}/**")
             # `datasets` judges its cache of local files by their times alone.
             return load(path, name, **settings | {"cache_dir": str(scratch)})
+        # Inspect's tasks often pick a dataset's config by its folder.
+        if data_dir and not name and settings.get("data_dir") and (data_dir / path / settings["data_dir"]).is_dir():
+            name = settings.pop("data_dir")
         folder = (data_dir or Path("DIR")) / path / (name or "default")
         if data_dir:
             sources.patterns.add(f"{glob.escape(str(folder))}/*")
             if files := _split_files(folder):
-                if narrowing := sorted(settings.keys() & {"data_files", "data_dir"}):
+                if narrowing := [name for name in ("data_dir", "data_files") if settings.get(name)]:
                     raise InputError(
                         f"it takes part of {path} through `{narrowing[0]}`, which a mirror cannot tell apart.",
                         f"Remove {folder} to load it from the hub.",
                     )
                 sources.mirror = folder
                 splits = datasets.DatasetDict({split: _read(load, file, scratch) for split, file in files.items()})
-                return splits[settings["split"]] if settings.get("split") else splits
+                if (split := settings.get("split")) and split not in splits:
+                    raise InputError(f"its data has no `{split}` split.", f"Add {folder}/{split}.jsonl.")
+                return splits[split] if split else splits
         sources.hub.add((path, settings.get("revision") or "main"))
         try:
             return load(path, name, **settings)

@@ -22,8 +22,9 @@ from evalsweep.tasks.catalog import is_user_defined
 from evalsweep.tasks.definitions import Function, Task
 from evalsweep.tasks.errors import HUB_CODE_REMEDY, InputError, Unsuited, needs_hub_code, summarise
 from evalsweep.tasks.harness import building, ruler, scorer_check
-from evalsweep.tasks.harness.data import Sources, redirect, side_files
+from evalsweep.tasks.harness.data import redirect, side_files
 from evalsweep.tasks.harness.lengths import length_of
+from evalsweep.tasks.harness.sources import Sources
 from evalsweep.tasks.options import DEFAULT_SEEDS, IGNORED, Options, resolve_sampling
 from evalsweep.tasks.prompting import ModelInterface, Prompting
 from evalsweep.tasks.questions import conversations, documents

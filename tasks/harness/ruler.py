@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from evalsweep.tasks.errors import InputError, Unsuited, summarise
-from evalsweep.tasks.harness.data import Sources
+from evalsweep.tasks.harness.sources import Sources
 from evalsweep.tasks.keys import digest
 from evalsweep.tasks.prompting import ModelInterface
 

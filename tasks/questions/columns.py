@@ -16,6 +16,7 @@ _OTHER_NAMES = {
     "target label gold goldanswer solution output expected expectedanswer expectedoutput reference groundtruth",
     "choices": "options answerchoices answeroptions endings candidates",
     "context": "passage paragraph article story",
+    "baseline": "",
 }
 # These count only where there is none of the above.
 _LAST_RESORTS = {"answer": "response completion ideal chosen rewardmodel"}
@@ -32,6 +33,8 @@ class Columns:
     choices: list[str]
     """Either one column holds a list, or there is a column for each choice."""
     context: list[str]
+    baseline: str | None = None
+    """It holds another model's answers, for a judge to compare with."""
 
 
 def normalised(name: str) -> str:
@@ -58,7 +61,12 @@ def _named(names: Sequence[str], keys: Sequence[str]) -> list[str]:
 
 
 def find_columns(
-    path: Path, names: Sequence[str], chosen: Mapping[str, str], conversations: Sequence[str] = ()
+    path: Path,
+    names: Sequence[str],
+    chosen: Mapping[str, str],
+    conversations: Sequence[str] = (),
+    *,
+    needs_answer: bool = True,
 ) -> Columns:
     """Finds the column of each role. `chosen` has those that the user named, where an empty name leaves one out.
 
@@ -73,14 +81,16 @@ def find_columns(
     is_chat = bool(by_role["question"]) and by_role["question"][0] in conversations
     if is_chat and "answer" not in chosen:
         by_role["answer"] = _answer_of_conversation(path, names, by_role["question"][0], by_role["answer"])
+    needed = ("question", "answer") if needs_answer and not is_chat else ("question",)
     for role in ROLES:
-        if not by_role[role] and (chosen.get(role) or role == "question" or (role == "answer" and not is_chat)):
+        if not by_role[role] and (chosen.get(role) or role in needed):
             raise _no_column(path, role, names, chosen)
     if not by_role["choices"] and "choices" not in chosen:
         by_role["choices"] = _lettered(
             path, [name for name in names if name not in (*by_role["question"], *by_role["answer"])]
         )
-    return Columns(by_role["question"], next(iter(by_role["answer"]), None), by_role["choices"], by_role["context"])
+    answer, baseline = (next(iter(by_role[role]), None) for role in ("answer", "baseline"))
+    return Columns(by_role["question"], answer, by_role["choices"], by_role["context"], baseline)
 
 
 def _answer_of_conversation(path: Path, names: Sequence[str], question: str, found: list[str]) -> list[str]:
@@ -116,6 +126,8 @@ def _of_role(path: Path, role: str, names: Sequence[str], chosen: Mapping[str, s
 def _no_column(path: Path, role: str, names: Sequence[str], chosen: Mapping[str, str]) -> InputError:
     wanted = f"column '{chosen[role]}'" if role in chosen else f"{role} column that is known by its name"
     remedy = f"Its columns are {', '.join(filter(None, names))[:200]}. Name it with --column {role}=NAME."
+    if role == "answer" and role not in chosen:
+        remedy += " Without one, a --judge can rate the answers."
     if not chosen and "json" not in path.suffix.lower() and path.suffix.lower() != ".parquet":
         choices = f" --column choices={','.join(map(str, range(2, len(names))))}" if len(names) > 3 else ""
         remedy += (

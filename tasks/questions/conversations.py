@@ -40,18 +40,18 @@ def split(where: str, asked: Sequence[Turn], answers: list[str]) -> tuple[list[T
     *before, last = asked
     if last["role"] == "assistant":
         asked, answers = before, answers or [last["content"].strip()]
-    answers = list(map(_after_reasoning, answers))
+    answers = list(map(after_reasoning, answers))
     if not answers or not answers[0]:
         raise InputError(
             f"{where} has a conversation that does not end with the assistant's answer.",
-            "Add that turn, or name the answer's column with --column answer=NAME.",
+            "Add that turn, name the answer's column with --column answer=NAME, or have a --judge rate the answers.",
         )
     if not asked or asked[-1]["role"] != "user":
         raise InputError(f"{where} has no turn of the user before the assistant's answer.", "Add one.")
     return list(asked), answers
 
 
-def _after_reasoning(answer: str) -> str:
+def after_reasoning(answer: str) -> str:
     """Only what follows a model's reasoning is scored, so only that can be expected."""
     marks = reasoning.opened_by(answer)
     return answer.rpartition(marks.end if marks else reasoning.USUAL.end)[2].strip()
@@ -70,6 +70,8 @@ def prompt(
         messages += [turn for turn in example["turns"] if turn["role"] != "system"]
         messages.append({"role": "assistant", "content": example["answer"]})
     messages += doc["turns"][doc["turns"][0]["role"] == "system" :]
-    if template:
-        return template(messages)
+    return template(messages) if template else transcript(messages)
+
+
+def transcript(messages: Sequence[Turn]) -> str:
     return "".join(f"{turn['role'].title()}: {turn['content']}\n" for turn in messages) + "Assistant:"

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -36,6 +37,7 @@ ARGUMENTS = {
     "nan_on": "give NaN for a prompt that holds this text",
     "no_swap": "fail every swap",
     "refuse_on_raylet": "refuse every load on the node whose raylet has this process id",
+    "says": "a JSON file of pairs: a pattern, and the answer to a prompt that has it, in which # stands for a digit",
     "skills": "a JSON file that gives, by the hash of the weights, the share of prompts to which it prefers A",
     "touch_on_load": "change the weights while loading them",
     "trace": "a file for a line per response",
@@ -109,18 +111,26 @@ class Scripted(Engine):
         if "trace" in arguments:
             line = {"key": key, "tokens": tokens, "time": time.time(), "pid": os.getpid(), "weights": self.weights}
             line |= {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "raylet": os.getppid()}
+            line |= {"prompt": request.prompt} if "says" in arguments else {}
             line |= {"threads": os.environ.get("OMP_NUM_THREADS"), "hub_token": os.environ.get("HF_TOKEN")}
             with Path(arguments["trace"]).open("a") as trace:
                 trace.write(json.dumps(line) + "\n")
         self.answered += 1
         self.sink.count(1)
         if request.sampling:
-            return self.sink.finish(Response(key, text=str(number % 10), finish_reason="stop", tokens=tokens))
+            return self.sink.finish(
+                Response(key, text=self.answer(request, number), finish_reason="stop", tokens=tokens)
+            )
         broken = "nan_on" in arguments and arguments["nan_on"] in request.prompt
         logprob = math.nan if broken else -number / 2**28
         if "skills" in arguments:
             logprob = self.by_skill(request)
         return self.sink.finish(Response(key, logprob=logprob, is_greedy=number % 2 == 0, tokens=1))
+
+    def answer(self, request, number):
+        rules = json.loads(Path(self.arguments["says"]).read_text()) if "says" in self.arguments else []
+        found = next((text for pattern, text in rules if re.search(pattern, request.prompt, re.DOTALL)), None)
+        return str(number % 10) if found is None else found.replace("#", str(1 + number % 9))
 
     def by_skill(self, request):
         """Prompts differ in how hard they are, and each checkpoint sees that with a little noise of its own."""

@@ -30,7 +30,7 @@ class ServerTokenizer:
     def decode(self, token: int) -> str | None:
         return self.bos_token if token == self.bos_token_id else self.eos_token
 
-    def get_chat_template(self) -> str:
+    def get_chat_template(self, tools: Any = None) -> str:
         return self.chat_template or ""
 
     def apply_chat_template(self, messages: list[dict[str, str]], tokenize: bool, **settings: Any) -> str:

@@ -1,7 +1,7 @@
 """The journal has a row for each batch of responses, where it had one for each response.
 
 New tables say how far into its training each checkpoint is, which have diverged, what races have found, and what
-queries have worked out.
+queries have worked out. Another keeps the responses of dialogues.
 """
 
 import itertools
@@ -17,6 +17,15 @@ _BATCH = 4096
 
 def upgrade() -> None:
     _batch_journal()
+    op.add_column("results", sa.Column("unparsed", sa.Integer()))
+    op.create_table(
+        "replies",
+        *(sa.Column(name, sa.Text(), primary_key=True) for name in ("fingerprint", "engine_key", "key")),
+        sa.Column("run_id", sa.Integer(), nullable=False),
+        sa.Column("text", sa.Text(), nullable=False),
+        sa.Column("finish_reason", sa.Text()),
+        sa.Column("tokens", sa.Integer(), nullable=False),
+    )
     op.create_table(
         "verdicts",
         sa.Column("run_id", sa.Integer(), sa.ForeignKey("runs.id"), primary_key=True),
