@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from evalsweep.orchestrator.store import packs, records, renames, results, runs, upkeep
+from evalsweep.orchestrator.store import packs, records, renames, results, runs, tags, upkeep
 from evalsweep.orchestrator.store.database import Damaged, Database
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers import devices
@@ -39,6 +39,7 @@ def rebuild(store: Path) -> Rebuilt:
             for record in missing:
                 results.add(database, record, run, outdated=results.has_newer(database, record))
             runs.update(database, run, state="rebuilt")
+            tags.restore(database)
     rebuilt.restored = len(missing)
     return rebuilt
 
