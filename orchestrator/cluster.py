@@ -10,7 +10,7 @@ from typing import Any
 
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers import messages
-from evalsweep.workers.checkpoint.hashing import hash_checkpoint
+from evalsweep.workers.checkpoint.hashing import hash_checkpoint, release_fetched
 from evalsweep.workers.process.child import Child, Exited
 
 _STOP_SECONDS = 8
@@ -92,6 +92,7 @@ class Cluster:
             pool, self._pool = self._pool, None
         if pool:
             pool.close(_STOP_SECONDS)
+        release_fetched()
 
     def _tell(self, message: object) -> None:
         with self._lock:

@@ -1,5 +1,6 @@
 """Stands in for the driver when no engine is to run: says what the planned jobs would compute, or fetches them."""
 
+import functools
 import json
 import math
 from collections import defaultdict
@@ -63,9 +64,12 @@ def preview(
 
 def fetch(jobs: Sequence[Job], outcome: Outcome, problems: Problems, display: Display) -> None:
     """Downloads the weights that planning has not, so that a run needs no network."""
+    notice_once = functools.cache(display.notice)
     for job in jobs:
         try:
-            if missing := [file for file in job.layout.files.values() if not file.is_here()]:
+            if job.layout.in_bucket:
+                notice_once("checkpoints in a bucket are fetched during the run, by the nodes that load them.")
+            if missing := [file for file in job.layout.files.values() if not (file.object or file.is_here())]:
                 display.announce(f"downloading {job.checkpoint.label}")
                 for file in missing:
                     file.locate()

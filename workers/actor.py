@@ -18,7 +18,7 @@ from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.requests import Request
 from evalsweep.workers import batches, devices
 from evalsweep.workers.checkpoint import files
-from evalsweep.workers.checkpoint.hashing import hash_checkpoint
+from evalsweep.workers.checkpoint.hashing import hash_checkpoint, release_fetched
 from evalsweep.workers.checkpoint.links import links_folder
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.engines.base import Engine
@@ -86,6 +86,7 @@ class Worker:
         self._inbox.put(None)
         self._thread.join(0 if self._outbox.unfinished or not self._engine else 2)
         self._remove_links()
+        release_fetched()
 
     def _serve(self) -> None:
         try:

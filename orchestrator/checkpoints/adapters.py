@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from evalsweep.orchestrator.checkpoints import locations
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, absolute, hub_reference
+from evalsweep.orchestrator.checkpoints.locations import Location
 from evalsweep.tasks.errors import InputError
+from evalsweep.workers.checkpoint import heads
 from evalsweep.workers.checkpoint.files import File
 from evalsweep.workers.checkpoint.tensor_names import unwrapped
 from evalsweep.workers.checkpoint.weights import tensor_sizes
 from evalsweep.workers.engines.base import ADAPTER
+from evalsweep.workers.storage.client import Denied
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -66,7 +70,10 @@ def read_adapter(where: str, files: Mapping[str, File], config: Mapping[str, Any
     ranks = ranks if kind == "LORA" else [1]
     if not all(type(rank) is int and rank > 0 for rank in ranks):
         raise InputError(f"{where}/{CONFIG} has a rank that is not a whole number above 0.", "Save the adapter again.")
-    tensors = tensor_sizes([files[name].locate()])
+    tensors = None  # A pickle has no header, so it is not worth fetching from a bucket.
+    if name == WEIGHTS[0] or not files[name].object:
+        with heads.readable([files[name]]) as paths:
+            tensors = tensor_sizes(paths)
     named = config.get("target_modules") or []
     modules = named if type(named) is list else [named]
     targets = [str(target).partition(".lora_")[0] for target in tensors or modules]
@@ -96,14 +103,26 @@ def find_base(checkpoint: Checkpoint, config: Mapping[str, Any]) -> str:
     if not (places or checkpoint.spec.base):
         # The config's path is relative to where the trainer ran, which is most often above what it saved. A folder
         # that holds the adapter is the trainer's output, which may have the same name.
-        above = (absolute(str(folder / base)) for folder in Path(checkpoint.path).parents if folder.is_absolute())
-        places = {place for place in above if place.is_dir() and not Path(checkpoint.path).is_relative_to(place)}
+        own = locations.parse(checkpoint.path)
+        is_relative = locations.is_located(checkpoint.path) and not locations.is_located(base)
+        above = (folder / base for folder in own.parents if is_relative)
+        above = (place for place in above if place.parts[:1] == own.parts[:1])  # Other buckets are not ours to guess.
+        places = {place for place in map(_folder, above) if place and not locations.is_within(own, place)}
     if not base or len(places) != 1:
         raise InputError(
             f"{checkpoint.path} is an adapter, and its base '{base}' is not a folder here.",
             "Name the base's folder or hub id with --base.",
         )
     return str(places.pop())
+
+
+def _folder(path: Location) -> Location | None:
+    """Returns the path without its `..`, if it is a folder that may be read."""
+    if isinstance(path, Path):
+        return absolute(str(path)) if absolute(str(path)).is_dir() else None
+    with contextlib.suppress(Denied):
+        return path if path.is_dir() else None
+    return None
 
 
 def is_merged(checkpoint: Checkpoint, files: Mapping[str, File], config: Mapping[str, Any]) -> bool:

@@ -1,22 +1,23 @@
-"""Finds the checkpoints that a sweep names, on disk or on the hub."""
+"""Finds the checkpoints that a sweep names, on disk, in a bucket or on the hub."""
 
 import contextlib
 import dataclasses
 import fnmatch
-import glob
-import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from evalsweep.orchestrator.checkpoints import distributed, hub, numbering, searching, single_files
+from evalsweep.orchestrator.checkpoints import distributed, hub, hub_gguf, locations, numbering, searching, single_files
+from evalsweep.orchestrator.checkpoints.locations import BucketPath, Location
+from evalsweep.orchestrator.checkpoints.locations import absolute as absolute
 from evalsweep.orchestrator.checkpoints.naming import GENERIC, Namer, Names, on_disk_or
 from evalsweep.orchestrator.sweep.spec import CheckpointSpec
-from evalsweep.orchestrator.text import label
+from evalsweep.orchestrator.text import label, listed
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers.engines.base import Kind
+from evalsweep.workers.storage import addresses
 
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\S+))?")
 _PART = re.compile(
@@ -30,7 +31,7 @@ class Checkpoint:
     name: str
     step: int | None
     path: str
-    """It is an absolute folder or file, `org/name@revision`, or a label."""
+    """It is an absolute folder or file, an address, `org/name@revision`, that with `:file.gguf`, or a label."""
     origin: str
     """This folder or repository gives the model its name."""
     spec: CheckpointSpec
@@ -49,16 +50,19 @@ class Checkpoint:
 
     @property
     def kind(self) -> Kind:
-        if not self.path.startswith("/"):
-            return "label" if self.spec.engine == "server" else "folder"
         if not single_files.is_single(self.path):
-            return "folder"
+            return "label" if self.spec.engine == "server" and not locations.is_located(self.path) else "folder"
         return "gguf" if self.path.lower().endswith(".gguf") else "irpa"
 
     @property
     def folder(self) -> str:
         """Returns the folder that holds its files."""
-        return self.path if self.kind in ("folder", "label") else str(Path(self.path).parent)
+        is_file = self.kind in ("gguf", "irpa") and locations.is_located(self.path)
+        return str(locations.parse(self.path).parent) if is_file else self.path
+
+    @property
+    def is_in_bucket(self) -> bool:
+        return addresses.is_address(self.path) and self.kind != "label"
 
     def place(self) -> tuple[object, ...]:
         """Returns a key that sorts by model and step."""
@@ -69,11 +73,6 @@ class Checkpoint:
             self.name == self.model,
             numbering.natural_order(self.name),
         )
-
-
-def absolute(path: str) -> Path:
-    """Makes the path absolute without following links: a checkpoint is named as the user knows it."""
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
 class NothingThere(InputError):
@@ -103,14 +102,18 @@ def discover(
     """
     if spec.engine == "server" and _is_label(spec.path):
         return [_labelled(spec)]
+    locations.forget_listings()
+    if named := hub_gguf.reference(spec.path):
+        return sorted(_gguf_on_hub(named, spec, notice), key=Checkpoint.place)
     reference = None if single_files.is_single(spec.path) else hub_reference(spec.path)
-    checkpoints = _on_hub(*reference, spec, notice) if reference else _on_disk(spec, known)
+    checkpoints = _on_hub(*reference, spec, notice) if reference else _in_folders(spec, known)
     return sorted(checkpoints, key=Checkpoint.place)
 
 
 def _is_label(text: str) -> bool:
     """Tells a label from a path. What looks like a mistyped path is none, or its results would pass for the files'."""
-    is_path = text.startswith(("/", ".", "~")) or is_pattern(text) or single_files.is_single(text)
+    is_path = text.startswith((".", "~")) or locations.is_located(text) or is_pattern(text)
+    is_path = is_path or single_files.is_single(text)
     return not (is_path or Path(text).exists() or ("/" in text and Path(text.partition("/")[0]).is_dir()))
 
 
@@ -131,6 +134,27 @@ def _on_hub(repo: str, revision: str, spec: CheckpointSpec, notice: Callable[[st
     return _checkpoints({f"{repo}@{name}": namer.revision(repo, name) for name in revisions}, spec)
 
 
+def _gguf_on_hub(named: hub_gguf.Reference, spec: CheckpointSpec, notice: Callable[[str], None]) -> list[Checkpoint]:
+    repo = named.repo
+    found: dict[str, Names] = {}
+    try:
+        everything = hub.list_revisions(repo, notice) if is_pattern(named.revision) else [named.revision]
+        namer = Namer(spec.step_pattern, lambda _: everything)
+        for revision in (revisions := fnmatch.filter(everything, named.revision)):
+            step = namer.revision(repo, revision).step
+            found |= hub_gguf.find(named._replace(revision=revision), step, spec.model, notice)
+    except InputError as error:
+        # `out/math/*.gguf` may also be a folder that a trainer is yet to make.
+        raise (error if set(spec.path) & set(":@") else NothingThere(error.cause, error.remedy)) from None
+    if not revisions:
+        raise NothingThere(f"no branch or tag of {repo} matches '{named.revision}'.", "Check the pattern.")
+    if not found:
+        has = hub_gguf.choices(repo, revisions[0])
+        remedy = f"It has {listed(has, 30)}." if has else f"It has none. For its model, write {repo} alone."
+        raise NothingThere(f"no GGUF file of {repo} matches '{named.wanted}'.", remedy)
+    return [Checkpoint(names.model, names.name, names.step, path, repo, spec) for path, names in found.items()]
+
+
 def _checkpoints(by_path: dict[str, Names], spec: CheckpointSpec) -> list[Checkpoint]:
     # The user's name stands as it is, unless that would put several branches on one curve.
     has_branches = len({names.branch for names in by_path.values()}) > 1
@@ -142,15 +166,14 @@ def _checkpoints(by_path: dict[str, Names], spec: CheckpointSpec) -> list[Checkp
     return checkpoints
 
 
-def _on_disk(spec: CheckpointSpec, known: Iterable[str]) -> list[Checkpoint]:
+def _in_folders(spec: CheckpointSpec, known: Iterable[str]) -> list[Checkpoint]:
     path = absolute(spec.path)
     if path.is_file() and not (single_files.is_single(path.name) or distributed.is_lightning(path.name)):
         raise InputError(f"{spec.path} is a file.", "Name a .gguf or .irpa file, or the folder that holds config.json.")
-    roots = [path] if path.exists() else list(map(Path, sorted(glob.glob(str(path), recursive=True))))  # noqa: PTH207
+    roots = [path] if path.exists() else locations.matches(path)
     if not roots:
-        raise NothingThere(
-            f"the checkpoint {spec.path} does not exist.", "Give a folder, a glob, or a hub id (org/name)."
-        )
+        remedy = "Give a folder, a glob, or a hub id (org/name)." if isinstance(path, Path) else "Check the address."
+        raise NothingThere(f"the checkpoint {spec.path} does not exist.", remedy)
     namer = Namer(spec.step_pattern, on_disk_or(known))
     folders: dict[str, Names] = {}
     formats: dict[str, distributed.Format | None] = {}
@@ -158,7 +181,7 @@ def _on_disk(spec: CheckpointSpec, known: Iterable[str]) -> list[Checkpoint]:
     for root in roots:
         for hit, saved_as in _within(root, spec, is_named=root == path):
             if single_files.is_single(hit.name) and not hit.is_dir():
-                first = single_files.first_part(hit)  # The parts of a split file are one checkpoint.
+                first = hit.parent / single_files.first_part(hit.name)  # The parts of a split file are one checkpoint.
                 names = namer.file(first, spec.model)
                 files[str(first)] = Checkpoint(names.model, names.name, names.step, str(first), names.origin, spec)
             else:
@@ -179,7 +202,7 @@ def _on_disk(spec: CheckpointSpec, known: Iterable[str]) -> list[Checkpoint]:
     return [*found, *files.values()]
 
 
-def _within(root: Path, spec: CheckpointSpec, *, is_named: bool) -> list[searching.Hit]:
+def _within(root: Location, spec: CheckpointSpec, *, is_named: bool) -> list[searching.Hit]:
     if not root.is_dir():
         if distributed.is_lightning(root.name):
             return [(root, distributed.LIGHTNING)]
@@ -187,21 +210,36 @@ def _within(root: Path, spec: CheckpointSpec, *, is_named: bool) -> list[searchi
     hits = searching.search(root, searching.DEPTH if spec.nested else 0, spec.step_pattern)
     if suffix := {"llamacpp": ".gguf", "sharktank": ".irpa"}.get(spec.engine):
         # Such a file often lies in the folder that it was made from.
-        files = (file for path, _ in hits for file in (sorted(path.glob("*")) if path.is_dir() else [path]))
+        files = (file for path, _ in hits for file in (_children(path) if path.is_dir() else [path]))
         if models := [file for file in files if single_files.is_model(file.name) and file.suffix.lower() == suffix]:
             return [(file, None) for file in models]
     return hits
 
 
+def _children(folder: Location) -> list[Location]:
+    with contextlib.suppress(OSError):
+        return [folder / name for name in locations.entries(folder)]
+    return []
+
+
 def signature(checkpoint: Checkpoint) -> list[tuple[str, int, int]]:
-    """Returns the name, size and mtime of each file that could be part of it. Logs, which keep growing, are not."""
+    """Returns the name, size and mtime of each file that could be part of it. Logs, which keep growing, are not.
+
+    An object's name has its version, since its time is only to the second.
+    """
+    if not checkpoint.copy and isinstance(folder := locations.parse(checkpoint.folder), BucketPath):
+        is_single = checkpoint.kind in ("gguf", "irpa")
+        own = single_files.parts(Path(checkpoint.path).name).values()
+        parts = (path for path in folder.iterdir() if (path.name in own if is_single else _PART.search(path.name)))
+        objects = (path.file().object for path in parts if path.is_file())
+        return [(f"{found.address} {found.version}", found.size, found.modified_ns) for found in objects if found]
     root = Path(checkpoint.copy or checkpoint.folder)
     stamps = []
     paths: Iterable[Path] = root.rglob("*") if checkpoint.distributed_format else root.glob("*")
     if checkpoint.distributed_format == distributed.LIGHTNING and not checkpoint.copy:
         paths = [root]
     elif checkpoint.kind in ("gguf", "irpa"):
-        paths = single_files.parts(root / Path(checkpoint.path).name).values()
+        paths = [root / name for name in single_files.parts(Path(checkpoint.path).name).values()]
     for path in paths if root.is_absolute() else ():
         with contextlib.suppress(OSError):
             if _PART.search(path.name):

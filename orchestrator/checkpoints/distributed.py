@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers.checkpoint.tensor_names import CONVERT_REMEDY, TORCHTITAN, trainer_of
+from evalsweep.workers.storage import addresses
 
 
 class Format(NamedTuple):
@@ -58,6 +59,11 @@ def recognise(names: Collection[str]) -> Format | None:
 
 
 def needs_converting(path: str, saved_as: Format) -> InputError:
+    if addresses.is_address(path):
+        return InputError(
+            f"{path} is in the format of {saved_as.name}, which no engine loads, and --convert reads only from a disk.",
+            "Upload a Hugging Face export of it, or copy it to a disk.",
+        )
     if saved_as.name == "FSDP" and (trainer := _trainer_of_shards(Path(path))):
         # Merging the shards would keep those names.
         return InputError(

@@ -2,13 +2,16 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator.forks import forked
 from evalsweep.tasks.errors import InputError
+from evalsweep.workers.checkpoint import heads
+from evalsweep.workers.checkpoint.files import File, stamp
 from evalsweep.workers.checkpoint.weights import UNFINISHED, check_not_pointer
 from evalsweep.workers.errors import explain
 
@@ -29,15 +32,23 @@ class Header:
     adds_bos: bool | None = None
 
 
+def identity(file: File) -> list[object]:
+    """Returns what changes whenever the file's header may have."""
+    return [file.id] if file.repo else [file.path, stamp(Path(file.path))]
+
+
 @dataclass(frozen=True, slots=True)
 class ReadGguf:
-    parts: Sequence[Path]
+    parts: Sequence[File]
 
     def run(self) -> Header:
-        return forked(lambda _: self._read())  # The reader leaves a million small arrays behind.
+        with heads.readable(self.parts) as paths:
+            return forked(lambda _: self._read(paths))  # The reader leaves a million small arrays behind.
 
-    def _read(self) -> Header:
-        readers = [_open_gguf(path) for path in self.parts]
+    def _read(self, paths: Sequence[Path]) -> Header:
+        readers = [_open_gguf(path) for path in paths]
+        if readers[0].data_offset > heads.GGUF_BYTES and not self.parts[0].is_here():
+            raise InputError("its header is too long to be fetched alone.", "Download the file, and name the copy.")
         fields = readers[0].fields
         tensors = [tensor for reader in readers for tensor in reader.tensors]
 
@@ -80,16 +91,17 @@ def _open_gguf(path: Path) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class ReadIrpa:
-    parts: Sequence[Path]
+    parts: Sequence[File]
 
     def run(self) -> Header:
-        return forked(lambda _: self._read())
+        with heads.readable(self.parts) as paths:
+            return forked(lambda _: self._read(paths[0]))
 
-    def _read(self) -> Header:
+    def _read(self, path: Path) -> Header:
         from evalsweep.workers.engines.sharktank import load_dataset
 
-        check_not_pointer(self.parts[0])
-        dataset = load_dataset(self.parts[0])
+        check_not_pointer(path)
+        dataset = load_dataset(path)
         properties = dataset.properties
         embedding = dataset.root_theta.optional_tensor("token_embd", "weight")
         window = properties.get(f"{properties.get('general.architecture', 'llama')}.context_length")
@@ -106,7 +118,7 @@ class ReadIrpa:
 class GgufTokenizer:
     """Uses llama.cpp's tokenizer, since transformers' reading of the file splits some texts otherwise."""
 
-    path: Path
+    parts: Mapping[str, File]
     template: str | None
     binary: str
 
@@ -117,7 +129,11 @@ class GgufTokenizer:
 
         # The weights are only mapped, and no GPU is touched.
         flags = ["--device", "none", "-c", "256", "-np", "1", "-t", "1", "--no-warmup", "--no-repack", "--fit", "off"]
-        process = LlamaProcess(self.binary, self.path, flags)
+        with heads.readable(list(self.parts.values())) as paths, tempfile.TemporaryDirectory() as folder:
+            # It looks for the parts of a split file side by side, where those that were fetched do not lie.
+            for name, path in zip(self.parts, paths, strict=True):
+                Path(folder, name).symlink_to(path)
+            process = LlamaProcess(self.binary, Path(folder, next(iter(self.parts))), flags)
         return ServerTokenizer(
             Llama(process.client, dataclasses.replace(process.served, template=self.template)), add_bos_token
         )

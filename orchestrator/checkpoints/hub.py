@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from evalsweep.orchestrator.checkpoints import hub_gguf
 from evalsweep.orchestrator.store.memory import Memory
+from evalsweep.orchestrator.text import listed
 from evalsweep.tasks.errors import InputError, summarise
 from evalsweep.workers.checkpoint.files import File
 
@@ -54,8 +56,17 @@ def _snapshot(repo: str, revision: str, first: str) -> Path:
     except errors.RevisionNotFoundError:
         raise InputError(f"{repo} has no revision '{revision}'.", "Name a branch, tag or commit of it.") from None
     except Exception as error:
+        if isinstance(error, errors.RemoteEntryNotFoundError) and first == "config.json":
+            _refuse_ggufs(repo, revision)
         cause = f"{repo} is not a folder here, and could not be fetched from the hub ({summarise(error)})."
         raise InputError(cause, "Check the name, the network and HF_TOKEN.") from None
+
+
+def _refuse_ggufs(repo: str, revision: str) -> None:
+    if choices := hub_gguf.choices(repo, revision):
+        name = repo if revision == "main" else f"{repo}@{revision}"
+        remedy = f"Name one as {name}:{choices[0]}, or all as '{name}:*'."
+        raise InputError(f"{repo} holds GGUF files: {listed(choices, 30)}.", remedy) from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,9 +85,9 @@ class Hub:
         key = ["hub listing", repo, snapshot.name]
         if (names := self.memory.recall(key)) is None:
             try:
-                listed = HfApi().model_info(repo, revision=snapshot.name, timeout=30).siblings or []
+                siblings = HfApi().model_info(repo, revision=snapshot.name, timeout=30).siblings or []
             except Exception as error:
                 names = _cached_instead(f"the files of {repo}@{revision}", error, snapshot, self.notice, fewest=2)
             else:
-                self.memory.remember(key, names := [file.rfilename for file in listed])
+                self.memory.remember(key, names := [file.rfilename for file in siblings])
         return {name: File(name, repo, snapshot.name) for name in names}

@@ -3,16 +3,16 @@
 import fnmatch
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from evalsweep.orchestrator.checkpoints import adapters, single_files
+from evalsweep.orchestrator.checkpoints import adapters, hub_gguf, locations, single_files
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, absolute, hub_reference
 from evalsweep.orchestrator.checkpoints.hub import Hub
+from evalsweep.orchestrator.checkpoints.locations import BucketPath
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.keys import canonical
 from evalsweep.workers.checkpoint.config import MISTRAL_CONFIG
@@ -62,6 +62,11 @@ class Layout:
         return self.weights | (self.adapter.files if self.adapter else {})
 
     @property
+    def in_bucket(self) -> dict[str, File]:
+        """Returns the files that a node must fetch before the checkpoint's turn, even if their digests are known."""
+        return {name: file for name, file in self.files.items() if file.object}
+
+    @property
     def needs_transformers(self) -> bool:
         return self.has_custom_code or (self.adapter is not None and not self.adapter.is_plain)
 
@@ -95,7 +100,8 @@ def find_layout(checkpoint: Checkpoint, hub: Hub, *, trust_remote_code: bool) ->
         files = _list(base, hub, "config.json")
         if "config.json" not in files and adapters.CONFIG in files:
             raise InputError(f"its base {base} is itself an adapter.", "Merge that one, and name it with --base.")
-        if base.startswith("/") and base != str(absolute(checkpoint.spec.base or config["base_model_name_or_path"])):
+        named = checkpoint.spec.base or config["base_model_name_or_path"]
+        if locations.is_located(base) and base != str(absolute(named)):
             notices.append(f"adapters of {checkpoint.model} run on {base}. If that is not their base, use --base.")
         if is_whole and not checkpoint.spec.base:
             notices.append(
@@ -135,23 +141,21 @@ def _config_lender(checkpoint: Checkpoint) -> str | None:
     """Returns where to find the config of weights that were exported without one, as torchtitan's are."""
     if (base := checkpoint.spec.base) and base != adapters.NO_BASE:
         return base if hub_reference(base) else str(absolute(base))
-    return next((folder for folder in _parents_in_run(checkpoint) if Path(folder, "config.json").exists()), None)
+    parents = map(locations.parse, _parents_in_run(checkpoint))
+    return next((str(folder) for folder in parents if (folder / "config.json").exists()), None)
 
 
 def _parents_in_run(checkpoint: Checkpoint) -> list[str]:
-    if not Path(checkpoint.origin).is_absolute():
+    if not locations.is_located(checkpoint.origin):
         return []
-    parents = (folder for folder in Path(checkpoint.path).parents if folder.is_relative_to(checkpoint.origin))
-    return [str(folder) for folder in parents if folder.is_dir()]
+    run, parents = locations.parse(checkpoint.origin), locations.parse(checkpoint.path).parents
+    return [str(folder) for folder in parents if locations.is_within(folder, run) and folder.is_dir()]
 
 
 def _without_folder(checkpoint: Checkpoint, hub: Hub, *, trust_remote_code: bool) -> Layout:
     """Returns the layout of a single file or a label. A GGUF file holds its tokenizer, and a server may have one."""
     folder = checkpoint.copy or checkpoint.folder
-    parts = {} if checkpoint.kind == "label" else single_files.parts(Path(folder, Path(checkpoint.path).name))
-    if missing := [path.name for path in parts.values() if not path.exists()]:
-        raise InputError(f"{checkpoint.path} is incomplete: {missing[0]} is missing.", UNFINISHED)
-    weights = {name: File(str(path)) for name, path in parts.items()}
+    weights = {} if checkpoint.kind == "label" else _parts(checkpoint, folder)
     if checkpoint.spec.tokenizer:
         _, files = _find_tokenizer(checkpoint, {}, None, hub)
     elif checkpoint.kind == "irpa" and checkpoint.spec.engine != "server":
@@ -160,6 +164,16 @@ def _without_folder(checkpoint: Checkpoint, hub: Hub, *, trust_remote_code: bool
         return Layout(weights, {}, {}, False)
     ends = _matching(files, ("generation_config.json",))
     return Layout(weights, ends, _tokenizer_files(files, trust_remote_code=trust_remote_code), False)
+
+
+def _parts(checkpoint: Checkpoint, folder: str) -> dict[str, File]:
+    if not locations.is_located(checkpoint.path):
+        return hub_gguf.files(checkpoint.path)
+    names = single_files.parts(Path(checkpoint.path).name)
+    parts = {name: locations.parse(folder) / part for name, part in names.items()}
+    if missing := [path.name for path in parts.values() if not path.exists()]:
+        raise InputError(f"{checkpoint.path} is incomplete: {missing[0]} is missing.", UNFINISHED)
+    return {name: locations.file(path) for name, path in parts.items()}
 
 
 def _tokenizer_files(files: Mapping[str, File], *, trust_remote_code: bool) -> dict[str, File]:
@@ -195,9 +209,9 @@ def _tokenizer_sources(checkpoint: Checkpoint, base: str | None) -> Iterator[str
 
 
 def read_json(file: File) -> dict[str, Any]:
-    path = file.locate()
+    path = file.shown
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(file.read_bytes())
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.", "Check the file and its permissions.") from None
     except ValueError as error:
@@ -211,13 +225,17 @@ def _list(source: str, hub: Hub, first: str) -> dict[str, File]:
     if reference := hub_reference(source):
         files = hub.files(*reference, first)
         return {name: file for name, file in files.items() if "/" not in name.removeprefix(f"{_TEMPLATES}/")}
+    folder = locations.parse(source)
     try:
-        names = os.listdir(source)  # noqa: PTH208
+        names = [path.name for path in folder.iterdir()]
         if _TEMPLATES in names:
-            names += [f"{_TEMPLATES}/{path.name}" for path in Path(source, _TEMPLATES).iterdir()]
+            names += [f"{_TEMPLATES}/{path.name}" for path in (folder / _TEMPLATES).iterdir()]
     except OSError as error:
         raise InputError(f"{source} cannot be read: {error.strerror}.", "Check the folder's permissions.") from None
-    return {name: File(f"{source}/{name}") for name in names if not name.startswith(".")}
+    names = [name for name in names if not name.startswith(".")]
+    if isinstance(folder, BucketPath):
+        return {name: (folder / name).file() for name in names if (folder / name).is_file()}
+    return {name: File(f"{source}/{name}") for name in names}
 
 
 def _matching(files: Mapping[str, File], patterns: tuple[str, ...]) -> dict[str, File]:
@@ -254,14 +272,14 @@ def _custom_code(files: Mapping[str, File], config: str) -> dict[str, File]:
     waiting = [f"{name.rpartition('.')[0]}.py" for name in classes]
     if absent := [name for name in waiting if name not in files]:
         raise InputError(
-            f"{files[config].id} names the code {absent[0]}, which is not beside it.",
+            f"{files[config].shown} names the code {absent[0]}, which is not beside it.",
             "Copy the code there and name it in `auto_map` without a repository, so that it is fingerprinted.",
         )
     code: dict[str, File] = {}
     while waiting:
         if (name := waiting.pop()) in files and name not in code:
             code[name] = files[name]
-            source = files[name].locate().read_text(errors="replace")
+            source = files[name].read_bytes().decode(errors="replace")
             for module, members in re.findall(r"^\s*from\s+\.(\w*)\s+import\s+(\([^)]*|.*)", source, re.MULTILINE):
                 waiting += [f"{imported}.py" for imported in ([module] if module else re.findall(r"\w+", members))]
     return code

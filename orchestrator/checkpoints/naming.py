@@ -10,8 +10,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from evalsweep.orchestrator.checkpoints import numbering, searching, single_files
+from evalsweep.orchestrator.checkpoints import locations, numbering, searching, single_files
+from evalsweep.orchestrator.checkpoints.locations import Location
 from evalsweep.orchestrator.checkpoints.numbering import Numbering
 
 _COLLECTIONS = {"models", "runs", "saves"}
@@ -67,7 +69,7 @@ class _Neighbours:
 class Namer:
     """Names the checkpoints of one search. `beside` lists the folders in a folder, and is asked once for each."""
 
-    def __init__(self, pattern: str | None, beside: Callable[[Path], Collection[str]]) -> None:
+    def __init__(self, pattern: str | None, beside: Callable[[Any], Collection[str]]) -> None:
         self._pattern = pattern
         self._beside = functools.cache(beside)
         self._summed = functools.cache(lambda parent: _Neighbours(self._beside(parent), pattern))
@@ -79,7 +81,7 @@ class Namer:
             return Names(repo, revision, None, repo)
         return Names(repo, revision, neighbours.step(own), repo, neighbours.branch(own), neighbours.unit)
 
-    def folder(self, folder: Path, root: Path) -> Names:
+    def folder(self, folder: Location, root: Location) -> Names:
         """Names a checkpoint that was found by searching `root`."""
         # huggingface_hub makes these paths, but has no function that reads one back.
         if folder.parent.name == "snapshots" and (cached := folder.parent.parent).name.startswith("models--"):
@@ -95,9 +97,9 @@ class Namer:
         run = _skip_generic(namesake.parent) if searching.is_ending(namesake.name) or in_run else namesake
         return Names(run.name or namesake.name, namesake.name, None, str(run))
 
-    def file(self, path: Path, model: str | None) -> Names:
+    def file(self, path: Location, model: str | None) -> Names:
         """Names a file. A model's precisions are its checkpoints, but with steps each is a model with its own curve."""
-        base, step, precision = single_files.read_name(path)
+        base, step, precision = single_files.read_name(path.name)
         folder = self.folder(path.parent, path.parent)
         run, origin = (base, str(path.parent)) if base else (folder.model, folder.origin)
         if step is None and folder.step is not None:
@@ -108,16 +110,16 @@ class Namer:
             return Names(model or run, name or model or run, None, origin)
         return Names("-".join(filter(None, [model or run, precision])), f"step-{step}", step, origin)
 
-    def _neighbours(self, parent: Path, name: str) -> _Neighbours:
+    def _neighbours(self, parent: Location, name: str) -> _Neighbours:
         summed = self._summed(parent)
         return summed if name in summed.names else _Neighbours([*summed.names, name], self._pattern)
 
-    def _is_run(self, folder: Path) -> bool:
+    def _is_run(self, folder: Location) -> bool:
         """Tells a run with a name such as `sft_ep3` from a checkpoint, by the checkpoints that it holds."""
         within = () if searching.is_step(folder.name) else self._beside(folder)
         return any(searching.is_step(name) and not name.startswith("global_step") for name in within)
 
-    def _namesake(self, folder: Path) -> Path:
+    def _namesake(self, folder: Location) -> Location:
         """Returns the folder whose name places the checkpoint. The weights may lie a level or two down."""
         namesake = _skip_generic(folder)
         above = _skip_generic(namesake.parent)
@@ -131,13 +133,13 @@ class Namer:
         is_export = "steps" in outer.counts and _EXPORT.search(namesake.name)
         return above if outer.counts and (is_export or not is_doubtful) else namesake
 
-    def _part(self, folder: Path, namesake: Path) -> str:
+    def _part(self, folder: Location, namesake: Location) -> str:
         """Returns what tells this folder from the other models that the run's steps have."""
         if (part := _skip_generic(folder)) == namesake or part.name.startswith("global_step"):
             return ""
         return part.name if numbering.is_average(part.name) or part.name in self._sides(namesake.parent) else ""
 
-    def _numbered(self, namesake: Path, own: Numbering, root: Path) -> Names:
+    def _numbered(self, namesake: Location, own: Numbering, root: Location) -> Names:
         parent, name = namesake.parent, namesake.name
         neighbours = self._neighbours(parent, name)
         run, in_collection = _skip_generic(parent), parent.name.lower() in ("", *_COLLECTIONS)
@@ -145,7 +147,7 @@ class Namer:
         is_alone = neighbours.stems[own.stem] == 1 or (in_collection and own.stem and "steps" not in own.counts)
         is_plain = searching.is_step(name) or searching.is_ending(name) or own != numbering.read(name)
         could_be_a_model = not (is_plain or name.isdigit()) if in_collection else own.stem
-        if is_alone and could_be_a_model and (in_collection or not run.is_relative_to(root)):
+        if is_alone and could_be_a_model and (in_collection or not locations.is_within(run, root)):
             return Names(name, name, own.count("steps"), str(namesake))
         step, unit = neighbours.step(own), neighbours.unit
         if "steps" not in own.counts and (saved := saved_step(namesake)) is not None:
@@ -156,7 +158,7 @@ class Namer:
         return Names(run.name or name, name, step, str(run), neighbours.branch(own), unit)
 
 
-def on_disk_or(known: Iterable[str]) -> Callable[[Path], Collection[str]]:
+def on_disk_or(known: Iterable[str]) -> Callable[[Location], Collection[str]]:
     """Returns a `beside` that also counts these paths, so that no name changes when a trainer deletes a checkpoint."""
     children: dict[str, set[str]] = defaultdict(set)
     for path in known:
@@ -166,11 +168,12 @@ def on_disk_or(known: Iterable[str]) -> Callable[[Path], Collection[str]]:
     return lambda folder: {*searching.subfolders(folder), *children.get(str(folder), ())}
 
 
-def _skip_generic(folder: Path) -> Path:
-    return next((path for path in (folder, *folder.parents) if path.name and path.name.lower() not in GENERIC), folder)
+def _skip_generic(folder: Location) -> Location:
+    upwards: tuple[Location, ...] = (folder, *folder.parents)
+    return next((path for path in upwards if path.name and path.name.lower() not in GENERIC), folder)
 
 
-def _side_models(steps: Iterable[Path]) -> set[str]:
+def _side_models(steps: Iterable[Location]) -> set[str]:
     """Returns the names of the models that some step has beside its main one, such as `student` beside `policy`."""
     names: set[str] = set()
     for step in steps:
@@ -181,7 +184,7 @@ def _side_models(steps: Iterable[Path]) -> set[str]:
     return names
 
 
-def saved_step(folder: Path) -> int | None:
+def saved_step(folder: Location) -> int | None:
     """Returns the step that transformers' Trainer has written into the checkpoint, if it has."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         step = json.loads((folder / "trainer_state.json").read_bytes())["global_step"]

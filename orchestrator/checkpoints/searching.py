@@ -1,16 +1,16 @@
 """Walks a folder for what trainers have saved in it."""
 
 import fnmatch
-import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
-from evalsweep.orchestrator.checkpoints import distributed, numbering, single_files
+from evalsweep.orchestrator.checkpoints import distributed, locations, numbering, single_files
+from evalsweep.orchestrator.checkpoints.locations import Location
+from evalsweep.tasks.errors import InputError
 
 DEPTH = 4
 
-Hit = tuple[Path, distributed.Format | None]
+Hit = tuple[Location, distributed.Format | None]
 """A search finds a path, and for a checkpoint that must be converted its format."""
 
 _STEP = re.compile(r"(?:checkpoint|ckpt|chkpt|global_step|step|iter|iteration)[-_=]?\d{1,15}(?:[-_]hf)?", re.IGNORECASE)
@@ -30,14 +30,14 @@ def is_ending(name: str) -> bool:
     return bool(_ENDING.fullmatch(name))
 
 
-def search(folder: Path, depth: int, pattern: str | None = None) -> list[Hit]:
+def search(folder: Location, depth: int, pattern: str | None = None) -> list[Hit]:
     """Returns the checkpoints in the folder and up to `depth` levels below. `pattern` is the user's, for steps."""
     try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        entries = locations.entries(folder)
     except OSError:
         return [(folder, None)]  # Reading its files will report why.
-    names = [entry.name for entry in entries]
-    children = [Path(entry.path) for entry in entries if depth and entry.is_dir() and not _DRAFT.search(entry.name)]
+    names = list(entries)
+    children = [folder / name for name, is_dir in entries.items() if depth and is_dir and not _DRAFT.search(name)]
     if "actor" in names or numbering.read(folder.name, pattern).counts:
         children = [child for child in children if not _HELPER.fullmatch(child.name)]
     # verl saves the adapter apart. The weights beside it are only its base.
@@ -47,13 +47,13 @@ def search(folder: Path, depth: int, pattern: str | None = None) -> list[Hit]:
         # Trainers save the final model in the run's own folder, beside the earlier checkpoints. DeepSpeed saves its
         # optimizer's state inside a checkpoint, under the name of a step.
         children = [child for child in children if _holds_checkpoints(child.name, pattern)]
-        below = [hit for child in children for hit in search(child, depth - 1, pattern)]
+        below = _search_all(children, depth - 1, pattern)
         if is_step(folder.name) or "latest" in names:
             below = [(path, saved_as) for path, saved_as in below if not saved_as]
         return [(folder, None), *below]
     if saved_as := distributed.recognise(names):
         return [(export, None) for export in _loadable_within(folder)] or [(folder, saved_as)]
-    below = [hit for child in children for hit in search(child, depth - 1, pattern)]
+    below = _search_all(children, depth - 1, pattern)
     if all(path.is_file() for path, _ in below):
         below += [(folder / name, None) for name in names if single_files.is_model(name)]
     if not below and depth:
@@ -66,27 +66,40 @@ def search(folder: Path, depth: int, pattern: str | None = None) -> list[Hit]:
     return below
 
 
-def subfolders(folder: Path) -> list[str]:
+def _search_all(folders: Sequence[Location], depth: int, pattern: str | None) -> list[Hit]:
+    locations.list_ahead(folders)
+    return [hit for folder in folders for hit in search(folder, depth, pattern)]
+
+
+def subfolders(folder: Location) -> list[str]:
     """Returns the names in a folder that could be checkpoints."""
+    entries = ((name, is_dir) for name, is_dir in _readable_entries(folder).items() if not _DRAFT.search(name))
+    return [name for name, is_dir in entries if is_dir or distributed.is_lightning(name)]
+
+
+def _readable_entries(folder: Location) -> dict[str, bool]:
     try:
-        entries = [entry for entry in os.scandir(folder) if not _DRAFT.search(entry.name)]
+        return locations.entries(folder)
     except OSError:
-        return []
-    return [entry.name for entry in entries if distributed.is_lightning(entry.name) or entry.is_dir()]
+        return {}
 
 
-def _loadable_within(folder: Path) -> list[Path]:
+def _loadable_within(folder: Location) -> list[Location]:
     """Returns the models that lie one level down, such as a trainer's own export of its shards."""
     children = (folder / name for name in sorted(subfolders(folder)) if not _HELPER.fullmatch(name))
-    return [child for child in children if _is_loadable([path.name for path in child.glob("*")])]
+    return [child for child in children if _is_loadable(list(_readable_entries(child)))]
 
 
 def holds_weights(path: str) -> bool:
     """Returns False for a folder that is gone, and for what a deletion has left of one."""
+    place = locations.parse(path)
     try:
-        names = os.listdir(path)  # noqa: PTH208
+        if not (names := _readable_entries(place)):
+            return place.is_file()
+    except InputError:
+        return True  # A bucket that cannot be reached just now has lost nothing.
     except OSError:
-        return os.path.isfile(path)  # noqa: PTH113
+        return False
     return any(map(_is_weights, names)) or distributed.recognise(names) is not None
 
 

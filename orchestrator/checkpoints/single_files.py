@@ -20,21 +20,21 @@ def is_model(name: str) -> bool:
     return is_single(name) and not _NO_MODEL.search(name)
 
 
-def parts(path: Path) -> dict[str, Path]:
-    """Returns a split GGUF's files, or else the one. Their names are ours, so that renaming them changes no key."""
-    if not (split := _SPLIT.search(path.name)):
-        return {f"model{path.suffix.lower()}": path}
+def parts(name: str) -> dict[str, str]:
+    """Returns a split GGUF's files, or else the one. The keys are ours, so that renaming the files changes no key."""
+    if not (split := _SPLIT.search(name)):
+        return {f"model{Path(name).suffix.lower()}": name}
     ends = [f"-{number:05}-of-{split[1]}" for number in range(1, max(1, int(split[1])) + 1)]
-    return {f"model{end}.gguf": path.with_name(_SPLIT.sub(end, path.name)) for end in ends}
+    return {f"model{end}.gguf": _SPLIT.sub(end, name) for end in ends}
 
 
-def first_part(path: Path) -> Path:
-    return next(iter(parts(path).values()))
+def first_part(name: str) -> str:
+    return next(iter(parts(name).values()))
 
 
-def read_name(path: Path) -> tuple[str, int | None, str]:
+def read_name(name: str) -> tuple[str, int | None, str]:
     """`math-step500-Q8_0.gguf` is the model `math`, at step 500, in the precision `Q8_0`. Each may be absent."""
-    rest = Path(_SPLIT.sub("", path.name)).stem
+    rest = Path(_SPLIT.sub("", name)).stem
     step, precision = None, ""
     if match := _PRECISION.search(rest):
         rest, precision = rest[: match.start()], match[1]

@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
+from evalsweep.workers.storage import addresses
+
 
 class Format(StrEnum):
     table = "table"
@@ -23,6 +25,14 @@ class Format(StrEnum):
         return self not in (Format.json, Format.csv)
 
 
+def on_disk(parameter: typer.CallbackParam, value: Any) -> Any:
+    """As the callback of an option or argument that takes paths, it refuses an address in a bucket."""
+    for path in value if isinstance(value, list | tuple) else [value] if value else []:
+        flag = parameter.opts[0]
+        addresses.refuse(path, flag if flag.startswith("-") else "what is to be read", "Copy it here first.")
+    return value
+
+
 StoreOption = Annotated[
     Path | None,
     typer.Option("--store", metavar="DIR", help="Where results are kept. Default: $EVALSWEEP_STORE, or ./.evalsweep."),
@@ -30,7 +40,9 @@ StoreOption = Annotated[
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the rows.")]
 IncludePathOption = Annotated[
     list[Path] | None,
-    typer.Option("--include-path", metavar="DIR", help="A folder of your own task definitions. Repeatable."),
+    typer.Option(
+        "--include-path", metavar="DIR", help="A folder of your own task definitions. Repeatable.", callback=on_disk
+    ),
 ]
 TagOption = Annotated[
     list[str] | None, typer.Option("--tag", metavar="NAME", help="A label to find the results by. Repeatable.")

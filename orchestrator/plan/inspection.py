@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from pathlib import Path
 
 from evalsweep.orchestrator.checkpoints import distributed
 from evalsweep.orchestrator.checkpoints.headers import GgufTokenizer, Header
@@ -16,7 +15,7 @@ from evalsweep.orchestrator.plan.preparer import Preparer
 from evalsweep.orchestrator.plan.probe import Facts, TokenizerSource
 from evalsweep.orchestrator.plan.selection import Candidate
 from evalsweep.orchestrator.plan.serving import Servers
-from evalsweep.orchestrator.plan.tensors import SavedTensors
+from evalsweep.orchestrator.plan.tensors import SavedTensors, is_read
 from evalsweep.orchestrator.store import results
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.memory import Memory
@@ -51,12 +50,9 @@ class Inspector:
         is_served = checkpoint.spec.engine == "server"
         serving = self._servers.find(checkpoint, arguments.engine_args) if is_served else None
         layout = find_layout(checkpoint, self._hub, trust_remote_code=arguments.trust_remote_code)
-        # Weights on the hub are checked when they have been downloaded.
-        local = {name: file for name, file in layout.weights.items() if not file.repo and checkpoint.kind == "folder"}
+        checked = {name: file for name, file in layout.weights.items() if is_read(file) and checkpoint.kind == "folder"}
         digests = self._memory.known_digests(layout.large)
-        tensors = self._tensors.read(
-            [Path(file.path) for file in local.values()], is_hashed=local.keys() <= digests.keys()
-        )
+        tensors = self._tensors.read(list(checked.values()), is_hashed=checked.keys() <= digests.keys())
         digests |= self._memory.digest(layout.small)
         if layout.tokenizer:
             facts, tokenizer = self._preparer.facts(layout, digests, arguments)
@@ -107,8 +103,8 @@ def _take_header(job: Job, header: Header) -> None:
         )
     if not job.layout.tokenizer:
         policy = None if policy == header.adds_bos else policy
-        first = next(iter(job.layout.weights.values()))
-        remote = GgufTokenizer(Path(first.path), header.template, str(job.arguments.engine_args.get("binary", BINARY)))
+        binary = str(job.arguments.engine_args.get("binary", BINARY))
+        remote = GgufTokenizer(job.layout.weights, header.template, binary)
         job.tokenizer = TokenizerSource({}, header.tokenizer, False, policy, remote)
     job.facts = dataclasses.replace(
         facts,

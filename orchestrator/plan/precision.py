@@ -5,6 +5,7 @@ from collections import Counter
 from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.tasks.errors import InputError
+from evalsweep.workers.checkpoint import heads
 from evalsweep.workers.checkpoint.files import File
 from evalsweep.workers.checkpoint.weights import values_by_dtype
 from evalsweep.workers.errors import explain
@@ -16,16 +17,20 @@ def saved_dtype(weights: File, memory: Memory) -> str | None:
     """Returns the dtype of most of the file's unquantised values. A pickle has no header to tell it from."""
     if not weights.path.endswith(".safetensors"):
         return None
-    counts = _counts_on_hub(weights, memory) if weights.repo else values_by_dtype(weights.locate())
+    counts = _remote_counts(weights, memory) if weights.repo else values_by_dtype(weights.locate())
     floats = Counter({dtype: counts[code] for code, dtype in _FLOATS.items() if counts.get(code)})
     return floats.most_common(1)[0][0] if floats else None
 
 
-def _counts_on_hub(weights: File, memory: Memory) -> dict[str, int]:
+def _remote_counts(weights: File, memory: Memory) -> dict[str, int]:
     """Fetches the header alone, since a dry run downloads no weights and a driver may not have room for them."""
     counts: dict[str, int] | None = memory.recall(key := ["values by dtype", weights.id])
     if counts is None:
-        counts = values_by_dtype(weights.locate()) if weights.is_here() else _fetch_counts(weights)
+        if weights.object or weights.is_here():
+            with heads.readable([weights]) as paths:
+                counts = values_by_dtype(paths[0])
+        else:
+            counts = _fetch_counts(weights)
         memory.remember(key, counts)
     return counts
 

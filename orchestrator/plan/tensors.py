@@ -2,14 +2,20 @@
 
 import contextlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+from evalsweep.orchestrator.checkpoints.headers import identity
 from evalsweep.orchestrator.plan.probe import Facts
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.tasks.keys import digest
-from evalsweep.workers.checkpoint.files import stamp
+from evalsweep.workers.checkpoint import heads
+from evalsweep.workers.checkpoint.files import File
 from evalsweep.workers.checkpoint.weights import check_filled, tensor_sizes, wrapper_of
+
+
+def is_read(weights: File) -> bool:
+    """Tells whether the driver checks this file. One on the hub, or a pickle in a bucket, is checked once fetched."""
+    return not weights.repo or (weights.object is not None and weights.path.endswith(".safetensors"))
 
 
 class SavedTensors:
@@ -20,18 +26,19 @@ class SavedTensors:
         self._sizes: dict[str, dict[str, int] | None] = {}
         self._wrappers: dict[tuple[str, int], tuple[str, Facts]] = {}
 
-    def read(self, weights: Sequence[Path], *, is_hashed: bool) -> str | None:
+    def read(self, weights: Sequence[File], *, is_hashed: bool) -> str | None:
         """Returns the digest of these files' tensors. `is_hashed` says that they are known not to have changed."""
         if not weights:
             return None
         key: list[Any] = []
         with contextlib.suppress(OSError):  # Reading the file explains what is wrong with it.
-            key = ["tensors of", [[str(path), stamp(path)] for path in weights]]
-        if is_hashed and (known := self._memory.recall(key)):
+            key = ["tensors of", list(map(identity, weights))]
+        if (is_hashed or all(file.repo for file in weights)) and (known := self._memory.recall(key)):
             if known not in self._sizes:
                 self._sizes[known] = self._memory.recall(["tensors", known])
             return str(known)
-        sizes = tensor_sizes(weights)
+        with heads.readable(weights) as paths:
+            sizes = tensor_sizes(paths)
         if (found := digest(sizes)) not in self._sizes:
             self._sizes[found] = sizes
             self._memory.remember(["tensors", found], sizes)

@@ -9,11 +9,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from evalsweep.orchestrator.checkpoints import locations
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
 from evalsweep.orchestrator.checkpoints.naming import saved_step
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult
 from evalsweep.orchestrator.store import training
 from evalsweep.orchestrator.store.database import Database
+from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.options import as_shown
 from evalsweep.workers.checkpoint.files import stamp
 
@@ -22,9 +24,9 @@ _EMBEDDING = re.compile(r"(embed_tokens|embed_in|embed_positions|embeddings?|wte
 
 def with_saved_step(checkpoint: Checkpoint) -> Checkpoint:
     """A final save has no step in its name. It gets one only now, so that it is still picked as the newest."""
-    if checkpoint.step is not None or checkpoint.kind != "folder" or not checkpoint.path.startswith("/"):
+    if checkpoint.step is not None or checkpoint.kind != "folder" or not locations.is_located(checkpoint.path):
         return checkpoint
-    return dataclasses.replace(checkpoint, step=saved_step(Path(checkpoint.path)))
+    return dataclasses.replace(checkpoint, step=saved_step(locations.parse(checkpoint.path)))
 
 
 def record(database: Database, job: Job) -> None:
@@ -37,10 +39,10 @@ def record(database: Database, job: Job) -> None:
     known = training.position(database, checkpoint.model, checkpoint.name)
     blank = {"model": checkpoint.model, "checkpoint": checkpoint.name, "tokens": None, "flops": None, "stamp": None}
     row: dict[str, Any] = (vars(known) if known else blank) | {"parameters": _parameters(job)}
-    if checkpoint.path.startswith("/"):
-        file = Path(checkpoint.path) / "trainer_state.json"
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # What was read before then stands.
-            if (now := json.dumps(stamp(file))) != row["stamp"]:
+    if locations.is_located(checkpoint.path):
+        with contextlib.suppress(OSError, InputError, ValueError, AttributeError):  # What was read before then stands.
+            file = locations.file(locations.parse(checkpoint.path) / "trainer_state.json")
+            if (now := json.dumps(file.commit or stamp(Path(file.path)))) != row["stamp"]:
                 state = json.loads(file.read_bytes())
                 tokens, flops = (_amount(state.get(name)) for name in ("num_input_tokens_seen", "total_flos"))
                 row |= {"tokens": int(tokens) if tokens and tokens < 2**63 else None, "flops": flops, "stamp": now}

@@ -8,12 +8,21 @@ import os
 import time
 from pathlib import Path
 
+from evalsweep.tasks.errors import InputError
+from evalsweep.workers.storage import addresses
+
 REVISION = "0002"
 """It is the number of the latest migration."""
 
 
 def store_folder(path: str | os.PathLike[str] | None) -> Path:
-    return Path(path or os.environ.get("EVALSWEEP_STORE") or ".evalsweep").expanduser().absolute()
+    named = path or os.environ.get("EVALSWEEP_STORE") or ".evalsweep"
+    if addresses.is_address(named):
+        raise InputError(
+            f"the store cannot be at {addresses.shown(named)}: its database needs locks and writes in place.",
+            "Keep it on a disk. To put results in a bucket, give `export` or `report` an address with -o.",
+        )
+    return Path(named).expanduser().absolute()
 
 
 def new_log(store: Path) -> Path:

@@ -7,7 +7,8 @@ from typing import Any
 
 from evalsweep.orchestrator.store.database import Database, among
 from evalsweep.tasks.keys import digest as key_of
-from evalsweep.workers.checkpoint.files import Digest, File, digest_file, stamp
+from evalsweep.workers.checkpoint.files import Digest, File, cache_keys, digest_file, fetch, stamp
+from evalsweep.workers.storage import cache
 
 
 class Memory:
@@ -31,7 +32,10 @@ class Memory:
     def digest(self, files: Mapping[str, File]) -> dict[str, Digest]:
         """Returns every file's digest, and hashes here and now those that are not known."""
         remembered = self.known_digests(files)
-        fresh = {name: digest_file(file) for name, file in files.items() if name not in remembered}
+        unknown = {name: file for name, file in files.items() if name not in remembered}
+        with cache.holding(cache_keys(unknown.values())):
+            fetch(unknown.values())
+            fresh = {name: digest_file(file) for name, file in unknown.items()}
         self.remember_digests({files[name]: digest for name, digest in fresh.items()})
         return remembered | fresh
 
@@ -46,7 +50,7 @@ class Memory:
 
 def _unchanged(file: File, digest: Digest | None) -> bool:
     try:
-        # A commit on the hub never changes.
+        # A commit on the hub never changes, and neither does an object's version.
         return digest is not None and (file.repo is not None or stamp(Path(file.path)) == digest.stamp)
     except OSError:
         return False

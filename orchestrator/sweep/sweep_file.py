@@ -15,6 +15,7 @@ import yaml
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.redaction import is_secret, redact
 from evalsweep.tasks.text_files import check_shape, check_yaml, read_text, too_deep
+from evalsweep.workers.storage import addresses
 
 _MOST_BYTES, _MOST_VALUES = 1 << 20, 1_000_000
 _SCALAR_TAGS = ("bool", "float", "int", "null", "timestamp", "value", "merge")
@@ -47,6 +48,7 @@ for _tag in _SCALAR_TAGS:
 
 
 def read_sweep_file(path: Path) -> dict[str, Any]:
+    addresses.refuse(path, "a sweep file", "Copy it here. To name checkpoints, use -c.")
     if path.is_dir():
         raise InputError(f"{path} is a folder, not a sweep file.", f"Name a checkpoint with -c {path}.")
     text = read_text(path, _MOST_BYTES)

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Self
 
 from evalsweep.tasks.redaction import redact
+from evalsweep.workers.storage import addresses
 
 _DEFAULTS = {"tensorboard": "tensorboard", "wandb": "evalsweep", "mlflow": ""}
 
@@ -17,6 +18,8 @@ class Target(NamedTuple):
         tracker, _, place = text.partition(":")
         if tracker not in _DEFAULTS:
             raise ValueError("name a tracker as tensorboard:DIR, wandb:PROJECT or mlflow:URI")
+        if addresses.is_address(place) and (tracker == "tensorboard" or place.startswith(("s3:", "gs:"))):
+            raise ValueError(f"{tracker} appends to its files, which a bucket does not allow; name a folder on a disk")
         return cls(tracker, place or _DEFAULTS[tracker])
 
     def __str__(self) -> str:

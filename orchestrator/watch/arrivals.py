@@ -1,9 +1,10 @@
 """Tells which of the checkpoints in a watched folder are due, from how their files change between scans."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from evalsweep.orchestrator.checkpoints import hub_gguf, locations
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, hub_reference, signature
 from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.plan.selection import Candidate
@@ -53,7 +54,11 @@ class Arrivals:
             if arrival.files is None:
                 new.append(checkpoint)
             arrival.candidate = candidate
-            if (files := signature(checkpoint)) != arrival.files:
+            try:
+                files = signature(checkpoint)
+            except InputError:  # Its bucket cannot be reached just now, so it is not known to be unchanged.
+                files = []
+            if files != arrival.files:
                 age = time.time() - max((mtime for _, _, mtime in files), default=0) / 1e9
                 # It must be so old that another machine's clock does not matter.
                 settled = arrival.files is None and not arrival.is_new and age > _OLD_SECONDS
@@ -77,6 +82,8 @@ class Arrivals:
 
 
 def _is_there(checkpoint: Checkpoint) -> bool:
-    if not checkpoint.path.startswith("/"):
-        return hub_reference(checkpoint.spec.path) is not None
-    return Path(checkpoint.copy or checkpoint.path).exists()
+    if not locations.is_located(checkpoint.path):
+        return bool(hub_reference(checkpoint.spec.path) or hub_gguf.reference(checkpoint.spec.path))
+    with contextlib.suppress(InputError):
+        return locations.parse(checkpoint.copy or checkpoint.path).exists()
+    return True

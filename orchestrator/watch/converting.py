@@ -63,7 +63,8 @@ class Converter:
 
 
 def _is_to_convert(checkpoint: Checkpoint) -> bool:
-    return bool(checkpoint.distributed_format and checkpoint.spec.convert and not checkpoint.copy)
+    is_readable = not (checkpoint.copy or checkpoint.is_in_bucket)
+    return bool(checkpoint.distributed_format and checkpoint.spec.convert and is_readable)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,13 +4,16 @@ import hashlib
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import Self
 
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers.errors import explain
+from evalsweep.workers.storage import addresses, cache, transfer
+from evalsweep.workers.storage.client import Object
 
 Stamp = tuple[int, int, int]
 """Holds size, mtime and ctime. A tool can restore a file's mtime, but not its ctime."""
@@ -24,9 +27,21 @@ _LARGEST_GIT_FILE = 10 << 20
 @dataclass(frozen=True, slots=True)
 class File:
     path: str
-    """It is an absolute path, or a name within the hub repository."""
+    """It is an absolute path, or a name within the hub repository or the bucket."""
     repo: str | None = None
+    """A file that must be fetched has this: a repository's id, or a bucket's address."""
     commit: str | None = None
+    """It pins the content. For an object it is the version."""
+    object: Object | None = field(default=None, compare=False)
+
+    @classmethod
+    def of_object(cls, found: Object) -> Self:
+        bucket, key = addresses.split(found.address)
+        return cls(key, bucket, f"{found.version}-{found.size}", found)
+
+    @property
+    def shown(self) -> str:
+        return self.object.address if self.object else self.id
 
     @property
     def id(self) -> str:
@@ -36,6 +51,8 @@ class File:
         """Returns the file on this node, and downloads it if need be."""
         if not self.repo:
             return Path(self.path)
+        if self.object:
+            return transfer.fetch(self.object).path
         try:
             return self.download()
         except Exception as error:
@@ -44,10 +61,16 @@ class File:
                 "Check the network and HF_TOKEN.",
             ) from error
 
+    def read_bytes(self) -> bytes:
+        with cache.holding(cache_keys([self])):
+            return self.locate().read_bytes()
+
     def is_here(self) -> bool:
         """Tells whether `locate` would need no download."""
         if not self.repo:
             return True
+        if self.object:
+            return cache.find(transfer.key_of(self.object)) is not None
         from huggingface_hub import try_to_load_from_cache
 
         return isinstance(try_to_load_from_cache(self.repo, self.path, revision=self.commit), str)
@@ -75,6 +98,18 @@ def stamp(path: Path) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def cache_keys(files: Iterable[File]) -> list[cache.Key]:
+    """Returns the cache's keys for those of the files that are in a bucket."""
+    return [transfer.key_of(file.object) for file in files if file.object]
+
+
+def fetch(files: Iterable[File]) -> None:
+    """Fetches those of the files that are in a bucket, side by side."""
+    if objects := [file.object for file in files if file.object]:
+        with ThreadPool(_READERS) as readers:
+            readers.map(transfer.fetch, objects, chunksize=1)
+
+
 def _hub_blob_name(path: Path) -> str | None:
     """Returns the 64-digit name under which a repository in the hub's cache holds this file, if one does.
 
@@ -93,6 +128,8 @@ def _hub_blob_name(path: Path) -> str | None:
 
 
 def digest_file(file: File, cancelled: threading.Event | None = None, *, again: bool = False) -> Digest:
+    if file.object:
+        return Digest(transfer.fetch(file.object, cancelled).sha256, (file.object.size, 0, 0))
     path = file.locate()
     try:
         before, started = stamp(path), time.time_ns()
@@ -127,6 +164,9 @@ def digest_files(
 
 def link(files: Mapping[str, File], folder: Path) -> None:
     """Fills a folder with links to these files alone, so that a library can load nothing that was not hashed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    cache.Hold(cache_keys(files.values()), links=folder)
+    fetch(files.values())
     for name, file in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).symlink_to(file.locate())
@@ -135,6 +175,9 @@ def link(files: Mapping[str, File], folder: Path) -> None:
 def check_unchanged(files: Mapping[str, File], digests: Mapping[str, Digest]) -> None:
     for name, file in files.items():
         digest = digests[name]
+        if file.object:
+            _check_fetched(file.object, digest)
+            continue
         path = file.locate()
         if file.repo or (digest.settled and path.exists() and stamp(path) == digest.stamp):
             continue
@@ -144,3 +187,11 @@ def check_unchanged(files: Mapping[str, File], digests: Mapping[str, Digest]) ->
             )
         if digest_file(file).sha256 != digest.sha256:
             raise InputError(f"{path} changed after it was hashed.", "Run again when it has been written.")
+
+
+def _check_fetched(fetched: Object, digest: Digest) -> None:
+    """The digest may be of another node's transfer, or of an earlier run's."""
+    entry = cache.find(key := transfer.key_of(fetched))
+    if entry is None or entry.sha256 != digest.sha256:
+        cache.discard(key)
+        raise InputError(f"this node's copy of {fetched.address} is not the one that was hashed.", "Run again.")

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers.actor import Worker
+from evalsweep.workers.checkpoint.files import File
 from evalsweep.workers.engines import engine_class
 from evalsweep.workers.errors import explain
 from evalsweep.workers.messages import (
@@ -31,6 +32,7 @@ from evalsweep.workers.messages import (
 )
 from evalsweep.workers.pool.shards import SharedShards
 from evalsweep.workers.pool.watchdog import Watchdog
+from evalsweep.workers.storage import client, credentials
 
 T = TypeVar("T")
 
@@ -60,11 +62,18 @@ class RayWorker(Worker):
         """A call goes straight to the actor, whereas Ray's head keeps its first arguments and its `runtime_env`."""
         os.environ["HF_TOKEN"] = token
 
+    def use_storage(self, scheme: str, settings: dict[str, Any]) -> None:
+        """The driver's credentials for object storage come the same way, and stay out of the environment."""
+        client.use(scheme, settings)
+
+
+def _files(commands: list[Command]) -> list[File]:
+    return [file for command in commands if isinstance(command, Hash | Load) for file in command.files.values()]
+
 
 def _hub_token(commands: list[Command]) -> str | None:
     """Returns the user's token, from `HF_TOKEN` or `hf auth login`, if these commands may download from the hub."""
-    readers = [command for command in commands if isinstance(command, Hash | Load)]
-    if not any(file.repo for command in readers for file in command.files.values()):
+    if not any(file.repo and not file.object for file in _files(commands)):
         return None
     from huggingface_hub import constants, get_token
 
@@ -207,6 +216,8 @@ class Slot:
                 commands = []
         if token := _hub_token(commands):
             self._actor.use_hub_token.remote(token)
+        for scheme in {file.object.address.partition(":")[0] for file in _files(commands) if file.object}:
+            self._actor.use_storage.remote(scheme, credentials.gather(scheme))
         # Ray fetches the objects that are a call's own arguments before it makes the call.
         reply, replied = self._actor.exchange.remote(commands, self._patience(commands), **shards), False
         while not replied:
