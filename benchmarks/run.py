@@ -14,6 +14,7 @@ import mmlu
 import overhead
 import search
 import simulation
+import storage
 
 from evalsweep.workers import devices
 from evalsweep.workers.process.environment import NO_TELEMETRY
@@ -34,6 +35,7 @@ BENCHMARKS = {
     "history": history.queries,
     "search-simulated": search.simulated,
     "race": search.real,
+    "storage": storage.sweep,
     "simulation": simulation.report,
     "large-cluster": large_cluster.report,
 }

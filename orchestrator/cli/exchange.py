@@ -9,12 +9,14 @@ from typer import Argument, Option
 
 from evalsweep.orchestrator.cli import output
 from evalsweep.orchestrator.cli.filter_flags import takes_curves, takes_filter
-from evalsweep.orchestrator.cli.options import Format, FormatOption, StoreOption, TagOption, split_commas
+from evalsweep.orchestrator.cli.options import Format, FormatOption, StoreOption, TagOption, on_disk, split_commas
 from evalsweep.orchestrator.cli.output import Row, Table
 from evalsweep.orchestrator.cli.sweep_flags import StepPattern
+from evalsweep.orchestrator.durable import size_of
 from evalsweep.orchestrator.store import store_folder
 from evalsweep.orchestrator.text import size
 from evalsweep.tasks.errors import InputError
+from evalsweep.workers.storage.addresses import shown
 
 if TYPE_CHECKING:
     from evalsweep.orchestrator.store.filter import Filter
@@ -36,13 +38,17 @@ def report(
 
     with open_store(store) as database:
         output.print_notices(page.write(database, wanted, compare, target))
-    output.print_line(f"wrote {target} ({size(target.stat().st_size)})")
+    output.print_line(f"wrote {shown(target)} ({size(size_of(target))})")
 
 
 def import_(
     paths: Annotated[
         list[Path],
-        Argument(metavar="PATH...", help="Result files of lm-eval or lighteval, folders of them, or stores."),
+        Argument(
+            metavar="PATH...",
+            help="Result files of lm-eval or lighteval, folders of them, or stores.",
+            callback=on_disk,
+        ),
     ],
     model: Annotated[
         str | None, Option(metavar="NAME", help="The model of these results. Default: the one they name.")
@@ -98,7 +104,7 @@ def export(
     with open_store(store) as database:
         if not to:
             for path in exporting.to_files(database, wanted, target, form, output.print_notice, samples=samples):
-                output.print_line(f"wrote {path}")
+                output.print_line(f"wrote {shown(path)}")
             return
         count, errors = exporting.to_trackers(database, wanted, to, output.print_notice)
     for error in errors:

@@ -12,6 +12,7 @@ from evalsweep.orchestrator.cli import output, run
 from evalsweep.orchestrator.cli.options import StoreOption
 from evalsweep.orchestrator.store import store_folder
 from evalsweep.tasks.errors import InputError
+from evalsweep.workers.storage.addresses import parse, shown
 
 SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": ["--help"]}
 _SEEDS = ("random_seed", "numpy_seed", "torch_seed", "fewshot_seed")
@@ -36,7 +37,7 @@ def lm_eval(
     flags = lm_eval_line.parse(context.args, output.print_notice)
     sweep = lm_eval_line.as_sweep(flags, output.print_notice, data_dir=data_dir, ray=ray)
     target = Path(flags["output_path"]) if "output_path" in flags else None
-    if target:
+    if target and not parse(target):
         _check_writable(target.parent if target.suffix == ".json" else target)
     selection = Selection(sweep)
     outcome, signal = run.execute(sweep, store, "run", force=False)
@@ -53,7 +54,7 @@ def lm_eval(
         tasks = selection.tasks(selection.entries[0].spec)
         entries = [lm_eval_files.TaskEntry.of(part) for _, definition in tasks for part in with_members(definition)]
         samples = store_folder(store) if flags.get("log_samples") else None
-        output.print_line(f"wrote {lm_eval_files.write(target, config, entries, rows, samples)}")
+        output.print_line(f"wrote {shown(lm_eval_files.write(target, config, entries, rows, samples))}")
     run.finish(outcome, signal, as_json=False)
 
 

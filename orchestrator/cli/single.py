@@ -17,6 +17,7 @@ from evalsweep.orchestrator.cli.options import (
     StoreOption,
     TagOption,
     is_store_named,
+    on_disk,
     split_commas,
     takes,
 )
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from evalsweep.orchestrator.single.calls import Reply
 
 _MOST_BYTES = 64 << 20
-_PromptFile = Annotated[Path | None, Option(metavar="FILE", help="Take the prompt from this file.")]
+_PromptFile = Annotated[Path | None, Option(metavar="FILE", help="Take the prompt from this file.", callback=on_disk)]
 
 
 def named_checkpoints(

@@ -42,7 +42,7 @@ class HeadStart:
         with self._lock:
             self._cluster, self._job = cluster, job
             job.digests = dict(job.digests)
-            if job.hashed and not any(file.repo for file in job.layout.weights.values()):
+            if job.hashed and not any(file.repo and not file.object for file in job.layout.weights.values()):
                 self._start_load()
             else:
                 self._hashing = []

@@ -317,13 +317,15 @@ class Driver:
         if pending and (pending.all_results_are_stored or job.is_recorded):
             self._queue(state, pending)
         else:
-            self._scheduler.add(state.number, hashed=job.hashed, first=admitted.is_new)
+            self._scheduler.add(state.number, hashed=job.hashed and not job.layout.in_bucket, first=admitted.is_new)
 
     def _hash(self, state: JobState, worker: int) -> None:
         job = state.job
         # The files may be known by now: from another run, or as another adapter's base.
         job.digests |= self._memory.known_digests(job.hash_command(state.number, worker).files)
-        if job.hashed and not any(file.repo for file in job.layout.weights.values()):
+        is_remote = job.layout.in_bucket or any(file.repo for file in job.layout.weights.values())
+        # Weights are fetched only for requests that are still to be computed.
+        if job.hashed and not (is_remote and PendingRequests(self._run.database, job, self._since).find(self._indexes)):
             self._hashed(messages.Hashed(state.number, 0))
         else:
             state.enter(Stage.HASHING)

@@ -12,6 +12,7 @@ from evalsweep.orchestrator.sweep.spec import Sweep
 from evalsweep.orchestrator.text import label, listed
 from evalsweep.tasks.definitions import Task
 from evalsweep.tasks.errors import HUB_CODE_REMEDY
+from evalsweep.workers.storage.addresses import is_address
 
 
 def notices(
@@ -20,11 +21,14 @@ def notices(
     unnamed = {checkpoint.model: checkpoint for checkpoint in checkpoints if not checkpoint.spec.model}
     for checkpoint in unnamed.values():
         other = results.latest_path(database, checkpoint.model)
-        if other and not other.startswith(checkpoint.origin) and Path(other).is_absolute() and Path(other).exists():
+        is_there = other and (is_address(other) or (Path(other).is_absolute() and Path(other).exists()))
+        if other and is_there and not other.startswith(checkpoint.origin):
             yield (
                 f"the model '{checkpoint.model}' already has results from {other}.\n"
                 f"If {checkpoint.origin} is another training run, name it with --model."
             )
+    if sweep.stage and any(is_address(entry.path) for entry in sweep.checkpoints):
+        yield "--stage has no effect on checkpoints in a bucket, which must stay there until they are done."
     for task in [] if sweep.trust_remote_code else tasks:
         if not results.has_task(database, task.name) and task.mentions_hub_code():
             yield f"{task.name} may need code from the hub to be scored.\n{HUB_CODE_REMEDY}"

@@ -198,6 +198,7 @@ class Job:
 
     def hash_command(self, number: int, worker: int) -> Hash:
         unknown = {name: file for name, file in self.layout.large.items() if name not in self.digests}
+        unknown |= self.layout.in_bucket
         remote = tuple(file for file in self.layout.weights.values() if file.repo)
         return Hash(worker, number, unknown, remote, self.facts.tensors if remote else None, self.facts.prefix)
 

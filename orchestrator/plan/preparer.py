@@ -10,6 +10,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from evalsweep.orchestrator.checkpoints import headers
 from evalsweep.orchestrator.checkpoints.headers import Header, ReadGguf, ReadIrpa
 from evalsweep.orchestrator.checkpoints.layout import Layout
 from evalsweep.orchestrator.forks import CallFailed, ForkedCall
@@ -17,6 +18,7 @@ from evalsweep.orchestrator.plan import scoring_files
 from evalsweep.orchestrator.plan.corrections import TEKKEN
 from evalsweep.orchestrator.plan.engine_choice import Arguments
 from evalsweep.orchestrator.plan.limits import Limits
+from evalsweep.orchestrator.plan.mirror import DataMirror
 from evalsweep.orchestrator.plan.prepare import REVISION, Preparation, Prepare, Prepared
 from evalsweep.orchestrator.plan.probe import Facts, Probe, TokenizerSource
 from evalsweep.orchestrator.store import parquet, results, shards
@@ -28,7 +30,7 @@ from evalsweep.tasks.errors import InputError, Unsuited
 from evalsweep.tasks.keys import digest
 from evalsweep.tasks.options import Options
 from evalsweep.tasks.redaction import without_secrets
-from evalsweep.workers.checkpoint.files import Digest, File, stamp
+from evalsweep.workers.checkpoint.files import Digest, File
 from evalsweep.workers.devices import version
 
 if TYPE_CHECKING:
@@ -81,12 +83,11 @@ class Preparer:
         *,
         force: bool,
     ) -> None:
-        if data_dir and not data_dir.is_dir():
-            raise InputError(f"--data-dir {data_dir} is not a folder.", "Name the folder of your local datasets.")
+        self._mirror = DataMirror(data_dir) if data_dir else None
         self._memory = memory
         self._store = store
         self._process = process
-        self.data_dir = data_dir.absolute() if data_dir else None
+        self.data_dir = self._mirror.folder if self._mirror else None
         self._announce = announce
         self._announced_at = 0.0
         self._force = force
@@ -120,10 +121,10 @@ class Preparer:
 
     def header(self, layout: Layout) -> Header:
         """Reads the header of a checkpoint that is a GGUF or IRPA file."""
-        parts = [Path(file.path) for file in layout.weights.values()]
-        key = ["header", Header.__slots__, REVISION, [[str(path), stamp(path)] for path in parts]]
+        parts = list(layout.weights.values())
+        key = ["header", Header.__slots__, REVISION, list(map(headers.identity, parts))]
         if (remembered := self._memory.recall(key)) is None:
-            self._announce(f"reading {parts[0].name}")
+            self._announce(f"reading {Path(parts[0].path).name}")
             call = ReadIrpa(parts) if "model.irpa" in layout.weights else ReadGguf(parts)
             remembered = dataclasses.asdict(self._run(call, "it could not be read"))
             self._memory.remember(key, remembered)
@@ -131,6 +132,8 @@ class Preparer:
 
     def begin(self, tasks: Sequence[Wanted]) -> None:
         """Starts to prepare those that are not remembered, side by side. One task of each source comes first."""
+        if self._mirror:
+            self._mirror.fetch(wanted.task for wanted in tasks)
         new: dict[Hashable, Wanted] = {}
         for wanted in tasks:
             if not any(wanted.identity in known for known in (new, self._begun, self._prepared)):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from evalsweep.orchestrator.checkpoints import locations
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
 from evalsweep.orchestrator.checkpoints.naming import Namer, on_disk_or
 from evalsweep.orchestrator.store import renames, results
@@ -56,8 +57,8 @@ def _moves(stored: Sequence[Place], checkpoints: Sequence[Checkpoint]) -> Iterat
 
 
 def _named_today(old: Place, namer: Namer, origin: str, model: str | None) -> Place | None:
-    if old.path.startswith("/"):
-        names = namer.folder(Path(old.path), Path(origin))
+    if locations.is_located(old.path):
+        names = namer.folder(locations.parse(old.path), locations.parse(origin))
     else:
         repo, _, revision = old.path.partition("@")
         names = namer.revision(repo, revision)

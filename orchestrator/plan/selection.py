@@ -17,6 +17,7 @@ from evalsweep.orchestrator.checkpoints.discovery import (
 from evalsweep.orchestrator.checkpoints.picking import Picker, by_halves
 from evalsweep.orchestrator.plan.clashes import settle_clashes
 from evalsweep.orchestrator.plan.engine_choice import Arguments, split_arguments
+from evalsweep.orchestrator.plan.mirror import local_name
 from evalsweep.orchestrator.store.renames import Rename, applied
 from evalsweep.orchestrator.sweep.spec import (
     CheckpointSpec,
@@ -101,7 +102,9 @@ class Selection:
         named = [
             (spec, definition)
             for spec in sweep.tasks
-            for definition in catalog.resolve(spec.name, file_options(sweep, spec), dialogue_settings(sweep, spec))
+            for definition in catalog.resolve(
+                local_name(spec.name), file_options(sweep, spec), dialogue_settings(sweep, spec)
+            )
         ]
         self._sweep = sweep
         self.judge = judge_entry(sweep)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from evalsweep.orchestrator.store import tags
 from evalsweep.orchestrator.store.database import Database, among, equal
 from evalsweep.orchestrator.store.records import Record
 from evalsweep.orchestrator.store.responses import IN_SCOPE, Scope, drop_from_journal
@@ -214,9 +215,7 @@ def _link_file(database: Database, record: Record, run: int) -> dict[str, int]:
 
 
 def tag(database: Database, ids: Iterable[int], names: Sequence[str]) -> None:
-    database.insert(
-        "tags", [{"result_id": result, "tag": name} for result in ids for name in names], "INSERT OR IGNORE"
-    )
+    tags.add(database, list(ids), names)
 
 
 def tags_by_result(database: Database) -> dict[int, list[str]]:

@@ -17,6 +17,7 @@ from evalsweep.tasks.dialogues.settings import DialogueSettings, Judging
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.options import ROLES, Options, check_gen
 from evalsweep.tasks.redaction import redact
+from evalsweep.workers.storage import addresses
 
 _MERGED = ("gen", "engine_args", "columns", "task_args", "judge_engine_args", "judge_gen")
 
@@ -243,6 +244,10 @@ class Sweep(_CheckpointOptions, _FileOptions, _DialogueOptions):
             raise InputError(
                 "there are settings for a judge, but no judge.", "Name its weights or its label with --judge."
             )
+        for flag, folder in (("--stage", self.stage), *(("--include-path", path) for path in self.include_path)):
+            addresses.refuse(folder or "", flag, "Name a local or a mounted folder.")
+        if self.data_dir:
+            addresses.parse(self.data_dir)  # One that holds credentials must be refused before the sweep is stored.
         if self.idle_exit and not self.watch:
             raise InputError("--idle-exit ends a watch, and there is none.", "Add --watch, or leave it out.")
 

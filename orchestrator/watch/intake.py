@@ -25,8 +25,10 @@ from evalsweep.orchestrator.watch.converting import Converter
 from evalsweep.tasks.errors import InputError, summarise
 from evalsweep.workers.checkpoint.files import stamp
 from evalsweep.workers.messages import Notice
+from evalsweep.workers.storage.addresses import is_address
 
 _SCAN_SECONDS = 1
+_BUCKET_SCAN_SECONDS = 5
 _HUB_SCAN_SECONDS = 60
 _RESCAN_SECONDS = 30
 
@@ -122,7 +124,9 @@ class Intake:
 
     def _interval(self) -> float:
         on_hub = any(entry.is_hub_pattern for entry in self._selection.entries)
-        return min(_HUB_SCAN_SECONDS, self._sweep.idle_exit or _HUB_SCAN_SECONDS) if on_hub else _SCAN_SECONDS
+        in_bucket = any(is_address(entry.spec.path) for entry in self._selection.entries)
+        usual = _BUCKET_SCAN_SECONDS if in_bucket else _SCAN_SECONDS
+        return min(_HUB_SCAN_SECONDS, self._sweep.idle_exit or _HUB_SCAN_SECONDS) if on_hub else usual
 
     def _scan(self) -> None:
         survivors = functools.partial(staging.survivors, self._database)
@@ -133,7 +137,7 @@ class Intake:
         new, vanished = self._arrivals.update(candidates)
         sightings.see(self._database, self._run_id, new)
         for checkpoint in vanished:
-            if Path(checkpoint.path).is_absolute():
+            if Path(checkpoint.path).is_absolute() or checkpoint.is_in_bucket:
                 cause = relative(f"{checkpoint.path} was deleted before it was whole.")
                 self._reject([InputError(cause, "Have the trainer keep checkpoints for longer.")])
             else:  # What looked like a hub id has become a folder.
@@ -171,7 +175,8 @@ class Intake:
 
     def _admit(self, arrival: Arrival, job: Job) -> InputError | None:
         """Stages the job and hands it to the driver. Returns the error, if it cannot be staged."""
-        stamps = {name: stamp(Path(file.path))[:2] for name, file in job.layout.files.items() if not file.repo}
+        on_disk = {name: stamp(Path(file.path))[:2] for name, file in job.layout.files.items() if not file.repo}
+        stamps = on_disk, job.layout.in_bucket
         if stamps == arrival.stamps:
             return None
         if self._sweep.stage and not job.checkpoint.copy:

@@ -53,6 +53,8 @@ class Handler(BaseHTTPRequestHandler):
         if parts[0] == "revision":
             siblings = [{"rfilename": file.name} for file in commits[commit].iterdir()]
             return self.reply(200, json.dumps({"id": "tests/trained", "sha": commit, "siblings": siblings}).encode())
+        if not (commits[commit] / parts[2]).exists():
+            return self.reply(404, b"", {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"})
         content = (commits[commit] / parts[2]).read_bytes()
         return self.reply(200, content, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'})
 

@@ -35,7 +35,7 @@ SHARED_DATA = ROOT.parent / "shared" / "data"
 
 # No library reads these on being imported.
 _READ_LATE = ("COLUMNS", "CUDA_VISIBLE_DEVICES", "OPENAI_API_KEY", "PATH", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN")
-_READ_LATE += (fork_server.FAULT,)
+_READ_LATE += (fork_server.FAULT, "EVALSWEEP_CACHE_SIZE")
 
 
 class User:
