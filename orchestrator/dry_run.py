@@ -24,6 +24,7 @@ def preview(
     database: Database, jobs: Sequence[Job], since: int, outcome: Outcome, problems: Problems, display: Display
 ) -> None:
     seconds = []
+    dialogues = {planned.task.name for job in jobs for planned in job.results if planned.dialogue}
     for job in jobs:
         if not job.hashed and not all(file.is_here() for file in job.layout.large.values()):
             # It is not worth a download: weights that this store has never read are all but certain to be new.
@@ -50,15 +51,21 @@ def preview(
             pending_tokens = pending.index.costs.of(requests).tokens
             outcome.tokens.pending += pending_tokens
             seconds.append(_estimate(database, job, pending_tokens))
+        unplayed = {planned: planned.requests for planned in pending.dialogues}
         outcome.requests.total += job.requests
-        outcome.requests.reused += job.requests - size(requests)
+        outcome.requests.reused += job.requests - size(requests) - sum(unplayed.values())
         past = results.history(database, job.checkpoint.model, job.checkpoint.name)
         for planned in job.results:
             stored = planned in pending.stored
             changed = [] if stored or planned in repeated else _nearest(job, planned, past)
-            outcome.plan.append(
-                _row(job, planned, "stored" if stored else "pending", pending.left.get(planned, 0), changed)
-            )
+            left = unplayed.get(planned) or pending.left.get(planned, 0)
+            outcome.plan.append(_row(job, planned, "stored" if stored else "pending", left, changed))
+    if any(row["task"] in dialogues and row["state"] == "pending" for row in outcome.plan):
+        display.notice(
+            "what a conversation or a judge will be asked shows only as it runs, so its stored answers count as "
+            "pending here, and there is no estimate of the time."
+        )
+        seconds.append(math.nan)
     outcome.worker_hours = None if math.isnan(sum(seconds)) else sum(seconds) / 3600
 
 
@@ -118,12 +125,14 @@ def _changes(job: Job, planned: PlannedResult, old: results.Past) -> list[str]:
     if old.task_hash != planned.task_hash:
         if differences := _differences(as_asked(old.options), as_asked(planned.options)):
             cause = differences
-        elif planned.prepared is None:
+        elif planned.frozen is None:
             cause = "its members"
-        elif old.definition != planned.prepared.code:
+        elif old.definition != planned.frozen.code:
             cause = "its definition"
+        elif old.data != planned.frozen.data:
+            cause = "its data"
         else:
-            cause = "its data" if old.data != planned.prepared.data else "the chat template or the window"
+            cause = "the window, or Inspect's release" if planned.dialogue else "the chat template or the window"
         changes.append(f"task hash ({cause})")
     return changes
 

@@ -147,7 +147,10 @@ class Selection:
 
     def only(self, spec: CheckpointSpec) -> Candidate:
         """Returns the one checkpoint that a judge or a baseline must be."""
-        first, *others = Entry(spec).find((), set(), self.notices.append)
+        try:
+            first, *others = Entry(spec).find((), set(), self.notices.append)
+        except NothingThere:  # It may be the folder of a run, with no final model of its own.
+            first, *others = Entry(spec.model_copy(update={"nested": None})).find((), set(), self.notices.append)
         if others:
             raise InputError(
                 f"{spec.path} holds {len(others) + 1:,} checkpoints.", f"Name one, such as {first.checkpoint.path}."

@@ -24,7 +24,7 @@ from evalsweep.workers.encoding import fit
 
 _ANY_TASK = Task("", {}, Path())
 _NEXT_TURN = "\nUser:"
-_LIKE_A_MARK = re.compile(r"<.{2,}>|\[.{2,}\]")
+_LIKE_A_MARK = re.compile(r"<.+>|\[.{2,}\]")
 
 
 @dataclass(frozen=True, slots=True)

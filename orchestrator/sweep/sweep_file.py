@@ -21,7 +21,7 @@ _MOST_BYTES, _MOST_VALUES = 1 << 20, 1_000_000
 _SCALAR_TAGS = ("bool", "float", "int", "null", "timestamp", "value", "merge")
 _TEXT_SETTINGS = re.compile(
     "checkpoints|tasks|path|name|model|tokenizer|base|engine|system|think_start|think_end|columns|tag|data_dir"
-    "|include_path|stage"
+    "|include_path|stage|judge|judge_engine|rubric|baseline|references"
 )
 _TEXT_ARGUMENTS = re.compile(
     r"label|model|url|flags|binary|until|stop|pretrained|tokenizer|peft|subfolder"
@@ -76,7 +76,9 @@ def _settings(mapping: dict[Any, Any]) -> dict[str, Any]:
         if name in ("checkpoints", "tasks") and isinstance(value, list | dict):
             entries = value if isinstance(value, list) else [value]
             settings[name] = [_settings(entry) if isinstance(entry, dict) else _text(entry) for entry in entries]
-        elif name in ("engine_args", "gen") and isinstance(value, dict):
+        elif name == "judge" and isinstance(value, dict):
+            settings[name] = _settings(value)
+        elif name.removeprefix("judge_") in ("engine_args", "gen") and isinstance(value, dict):
             settings[name] = {_text(part): _argument(str(_text(part)), item) for part, item in value.items()}
         else:
             settings[name] = _text(value) if _TEXT_SETTINGS.fullmatch(name) else _typed(value)

@@ -179,7 +179,7 @@ class Intake:
         stamps = on_disk, job.layout.in_bucket
         if stamps == arrival.stamps:
             return None
-        if self._sweep.stage and not job.checkpoint.copy:
+        if self._sweep.stage and not (job.checkpoint.copy or job.is_recorded):
             if not self._planner.is_complete(job):
                 try:
                     staging.stage(self._database, self._run_id, self._sweep.stage, job)

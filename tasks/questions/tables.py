@@ -144,7 +144,7 @@ def _unwrapped(value: Any, chosen: Mapping[str, str]) -> list[Any]:
         return value if isinstance(value, list) else [value]
     parts = list(value.values())
     lists = [part for part in parts if isinstance(part, list) and part and all(isinstance(row, dict) for row in part)]
-    if any(map(is_conversation, parts)):
+    if any(map(is_conversation, parts)) or ("question" not in chosen and any(map(_are_turns, value.items()))):
         return [value]
     if len(lists) == 1 and count_known(list(value), chosen) < 2:
         return lists[0]
@@ -155,6 +155,13 @@ def _unwrapped(value: Any, chosen: Mapping[str, str]) -> list[Any]:
     if len(parts) > 1 and all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
         return [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
     return [value]
+
+
+def _are_turns(field: tuple[str, Any]) -> bool:
+    """Tells a lone record's turns, as MT-Bench and Arena-Hard write them, from a column or a list of records."""
+    name, turns = field
+    is_listed = name.lower() == "turns" and isinstance(turns, list)
+    return is_listed and all(isinstance(turn, str) or (isinstance(turn, dict) and "content" in turn) for turn in turns)
 
 
 def _parquet(path: Path) -> Iterator[Row]:

@@ -143,6 +143,7 @@ def test_killed_sweep_ends_with_the_same_scores_and_repeats_nothing_that_was_sto
     assert main_scores(resumed) == main_scores(talks.run("--force"))
 
 
+@pytest.mark.slow
 @pytest.mark.ray
 def test_conversation_stays_on_its_worker_and_survives_that_workers_death(user, roomy_model, tmp_path):
     talks = Talks(user, roomy_model, questions=120)
@@ -206,3 +207,28 @@ def test_real_engine_gives_the_answers_of_transformers_turn_by_turn(user, roomy_
                 written = model.generate(**prompt, max_new_tokens=8, do_sample=False)[0, prompt["input_ids"].shape[1] :]
             messages.append({"role": "assistant", "content": tokenizer.decode(written, skip_special_tokens=True)})
         assert sample["conversation"] == messages
+
+
+def test_dry_run_counts_a_dialogue_as_pending_until_it_has_a_result(talks, user):
+    talks.run(checkpoint="run/step_1")
+    outcome = talks.run("--dry-run")
+    assert [(row["state"], row["pending"]) for row in sorted(outcome["plan"], key=lambda row: row["step"])] == [
+        ("stored", 0),
+        ("pending", 24),
+        ("pending", 24),
+    ]
+    assert outcome["requests"]["reused"] == 24 and outcome["worker_hours"] is None
+    (row,) = talks.run("--dry-run", checkpoint="run/step_1", judge="other-judge")["plan"]
+    assert "judge: judge -> other-judge" in row["changed"][0]
+
+
+def test_sweep_file_names_the_judge_as_it_is_spelled_and_staging_passes_over_deleted_checkpoints(talks, user):
+    (user.folder / "judge").rename(user.folder / "1.10")
+    (user.folder / "sweep.yaml").write_text(
+        "checkpoints: run\ntasks: [{name: talk.jsonl, rubric: no}]\nengine: scripted\nengine_args: {says: says.json}\n"
+        "judge: {path: 1.10, engine: scripted, engine_args: {says: says.json, trace: judge-trace}}\n"
+    )
+    assert {row["judge"] for row in user.run("sweep.yaml")["scores"]} == {"1.10"}
+    assert "\n\nno\n\n" in talks.computed("judge")[0]["prompt"]
+    shutil.rmtree(talks.checkpoints[0])
+    assert len(main_scores(user.run("sweep.yaml", "--judge-gen", "max_gen_toks=99", "--stage", "staged"))) == 3

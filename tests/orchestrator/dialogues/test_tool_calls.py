@@ -25,8 +25,8 @@ FORMS = {
 def encoder_of(form, tools="{{ tools | tojson }}"):
     tokenizer = tiny.build_tokenizer()
     tokenizer.chat_template = (
-        f"{tools}{{% for m in messages %}}[{{{{ m.role }}}}]{{% if m.tool_calls %}}{form}{{% else %}}{{{{ m.content }}}}"
-        "{% endif %}</s>{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+        f"{tools}{{% for m in messages %}}[{{{{ m.role }}}}]{{% if m.tool_calls %}}{form}"
+        "{% else %}{{ m.content }}{% endif %}</s>{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
     )
     return Encoder(tokenizer)
 
