@@ -150,7 +150,7 @@ class Selection:
         try:
             first, *others = Entry(spec).find((), set(), self.notices.append)
         except NothingThere:  # It may be the folder of a run, with no final model of its own.
-            first, *others = Entry(spec.model_copy(update={"nested": None})).find((), set(), self.notices.append)
+            first, *others = Entry(spec.model_copy(update={"nested": True})).find((), set(), self.notices.append)
         if others:
             raise InputError(
                 f"{spec.path} holds {len(others) + 1:,} checkpoints.", f"Name one, such as {first.checkpoint.path}."

@@ -6,6 +6,12 @@ from support import tiny
 from support.user import read_trace
 
 ROOMY = {"max_position_embeddings": 16384}
+TOOL_TEMPLATE = (
+    "{{ bos_token }}{% for tool in tools or [] %}{{ (tool.function or tool) | tojson }}\n{% endfor %}"
+    "{% for m in messages %}[{{ m.role }}] {{ m.content }}{% for call in m.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant] {% endif %}"
+)
 RULES = [
     [r"as in \[\[7\]\]", "It will do. [[#]]"],
     [r"\[\[TIE\]\]", "The first. [[A]]"],

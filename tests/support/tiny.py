@@ -90,3 +90,30 @@ def drop_tensor(folder, name):
 
     tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items() if key != name}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def teach(folder, replies):
+    """Trains the model until it answers each of these prompts with its reply, and by a wide margin."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    lessons = [
+        [torch.tensor([tokenizer.encode(text, add_special_tokens=False)]) for text in (prompt, reply + "</s>")]
+        for prompt, reply in replies.items()
+    ]
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(600):
+        worst = 0
+        for prompt, reply in lessons:
+            logits = model(torch.cat([prompt, reply[:, :-1]], 1), logits_to_keep=reply.shape[1]).logits[0]
+            losses = torch.nn.functional.cross_entropy(logits, reply[0], reduction="none")
+            losses.mean().backward()
+            worst = max(worst, losses.max().item())
+        if worst < 0.3:
+            model.save_pretrained(folder)
+            return folder
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+    raise AssertionError("the model has not learned its replies")
