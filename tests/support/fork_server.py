@@ -47,6 +47,11 @@ _LIBRARIES = (
 )
 
 
+def python_path(*folders):
+    """Returns a PYTHONPATH that ends with the tests' own, which may lead to another clone than the installed one."""
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
+
+
 def command(address, module, *arguments, descriptors=()):
     """Returns the command line that stands for `python -m module arguments`."""
     passed = ",".join(map(str, (0, 1, 2, *descriptors)))
@@ -59,7 +64,7 @@ def start():
     folder = tempfile.TemporaryDirectory(prefix="forks-", dir="/tmp")
     atexit.register(folder.cleanup)
     address = f"{folder.name}/socket"
-    env = os.environ | {"PYTHONPATH": f"{SUPPORT / 'plugins'}{os.pathsep}{SUPPORT.parent}"}
+    env = os.environ | {"PYTHONPATH": python_path(SUPPORT / "plugins", SUPPORT.parent)}
     env |= {"HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1", "DISABLE_MULTIPROC": "1"}
     line = [sys.executable, "-P", "-m", __name__, address]
     server = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env, start_new_session=True)

@@ -38,7 +38,7 @@ class Cluster:
 def running(node_env=(), python_path=()):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
         env = os.environ | dict(node_env) | head_environment(Path(scratch))
-        env |= {"PYTHONPATH": os.pathsep.join(map(str, [*python_path, PLUGINS]))}
+        env |= {"PYTHONPATH": os.pathsep.join(map(str, filter(None, [*python_path, PLUGINS, env.get("PYTHONPATH")])))}
         env |= {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "RAY_TMPDIR": scratch}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, __file__], env=env, start_new_session=True, **pipes) as process:

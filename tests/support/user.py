@@ -47,7 +47,8 @@ class User:
         self.store = folder / ".evalsweep"
         self.command = [str(Path(sys.executable).with_name("evalsweep"))]
         self.data = ["--include-path", DEFINITIONS, "--data-dir", mirror]
-        self.env = os.environ | {"PYTHONPATH": str(SUPPORT / "plugins"), "TEST_OWNER": uuid.uuid4().hex}
+        self.env = os.environ | {"PYTHONPATH": fork_server.python_path(SUPPORT / "plugins")}
+        self.env["TEST_OWNER"] = uuid.uuid4().hex
         self._untouched = self._setup()
 
     def _setup(self):
