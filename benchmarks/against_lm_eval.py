@@ -29,8 +29,8 @@ class Work(NamedTuple):
     shots: int
 
 
-def blend(folder, count):
-    """Distinct checkpoints on the way from SmolLM2-135M to its Instruct version."""
+def blend(folder, count, *, chat=False):
+    """Distinct checkpoints on the way from SmolLM2-135M to its Instruct version, whose tokenizer `chat` takes."""
     from huggingface_hub import snapshot_download
     from safetensors.torch import load_file, save_file
 
@@ -41,7 +41,7 @@ def blend(folder, count):
     base, tuned = (load_file(end / "model.safetensors") for end in ends)
     checkpoints = [folder / "blend" / f"checkpoint-{step}" for step in range(count)]
     for step, checkpoint in enumerate(checkpoints):
-        shutil.copytree(ends[0], checkpoint, ignore=shutil.ignore_patterns("*.safetensors"))
+        shutil.copytree(ends[chat], checkpoint, ignore=shutil.ignore_patterns("*.safetensors"))
         weights = {name: tensor.lerp(tuned[name], step / count) for name, tensor in base.items()}
         save_file(weights, checkpoint / "model.safetensors", {"format": "pt"})
     return checkpoints

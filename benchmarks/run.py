@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import against_lm_eval
+import dialogues
 import engine_thread
 import history
 import large_cluster
@@ -25,6 +26,8 @@ BENCHMARKS = {
     "engine-thread": engine_thread.measure,
     "generation": against_lm_eval.generation,
     "unshared": against_lm_eval.unshared,
+    "mt-bench": dialogues.against_inspect,
+    "judged": dialogues.judged,
     "ruler": long_context.ruler,
     "mmlu-preparing": mmlu.preparing,
     "mmlu-results": mmlu.many_results,
