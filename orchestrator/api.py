@@ -17,6 +17,7 @@ from evalsweep.orchestrator.driver.display import Display
 from evalsweep.orchestrator.driver.head_start import HeadStart
 from evalsweep.orchestrator.driver.loop import Driver, RunContext
 from evalsweep.orchestrator.driver.progress import Progress
+from evalsweep.orchestrator.driver.registration import Registration
 from evalsweep.orchestrator.dry_run import fetch, preview
 from evalsweep.orchestrator.helpers import Helpers
 from evalsweep.orchestrator.history import scores
@@ -64,6 +65,7 @@ def run(
     """Evaluates what the store does not have yet.
 
     Raises `InputError` if nothing can run. On Ctrl-C, SIGTERM or SIGUSR1 it saves, and then passes the signal on.
+    After `evalsweep cancel` it saves, and returns an outcome that is `interrupted`.
     """
     mode: Mode = "dry-run" if dry_run else "run"
     with Display(enabled=progress) as display:
@@ -96,18 +98,27 @@ class Run:
                 self._outcome.status = "interrupted"
             finally:
                 self._signals.defer(lambda: None)
-        return self._outcome, self._signals.received
+        return self._outcome, self._signals.from_outside
 
     @functools.cached_property
     def _database(self) -> Database:
         """Opens the store on first use, so that a sweep which names nothing leaves no folder behind."""
         return self._resources.enter_context(contextlib.closing(Database(self._store, create=True)))
 
+    @functools.cached_property
+    def _registration(self) -> Registration:
+        """Enters the run in the store on first use."""
+        registration = Registration(self._database, self._spec, self._log, self._display, self._signals, self._force)
+        return self._resources.enter_context(contextlib.closing(registration))
+
     def _execute(self, mode: Mode) -> None:
         sweep = self._sweep
         self._selection = Selection(sweep)
         candidates = self._narrowed(self._find(watching=sweep.watch and mode == "run"))
         self._since = self._first_counted_run()
+        if mode == "run":
+            # A run that is refused meanwhile gives its id back, and this one must count its own results.
+            self._since = min(self._since, self._registration.run_id)
         self._make_processes(mode)
         unconverted = [candidate for candidate in candidates if self._converter.is_due(candidate.checkpoint)]
         self._needs_intake = bool(sweep.watch or sweep.stage or unconverted)
@@ -221,7 +232,7 @@ class Run:
             staging.check_folder(sweep.stage)
         self._report_planning(candidates)
         self._signals.defer(lambda: self._events.put(None))
-        run_id = runs.start(database, self._spec, devices.versions(), devices.hardware(), forced=self._force)
+        run_id = self._registration.hand_to_driver()
         renaming.follow(database, [candidate.checkpoint for candidate in candidates], self._display.notice)
         if not steering:  # A checkpoint that a policy passes over lacks nothing.
             present = (one.checkpoint for one in candidates if one.checkpoint.path not in self._selection.gone)

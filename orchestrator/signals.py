@@ -1,4 +1,4 @@
-"""Turns Ctrl-C, SIGTERM and a batch scheduler's SIGUSR1 into an orderly stop."""
+"""Turns Ctrl-C, SIGTERM, a batch scheduler's SIGUSR1 and `evalsweep cancel` into an orderly stop."""
 
 import contextlib
 import signal
@@ -16,10 +16,29 @@ class Signals:
 
     def __init__(self) -> None:
         self.received: int | None = None
+        self._is_cancelled = False
+        self._thread: int | None = None
         self._wake: Callable[[], None] | None = None
+
+    @property
+    def from_outside(self) -> int | None:
+        """Returns the signal that the process has been sent. A cancellation is for the run alone, and is none."""
+        return None if self._is_cancelled else self.received
 
     def defer(self, wake: Callable[[], None]) -> None:
         self._wake = wake
+
+    def cancel(self) -> None:
+        """Stops the run as Ctrl-C does. Any thread may call it, within `handled`."""
+        if self.received:
+            return
+        self._is_cancelled = True
+        if self._thread and not self._wake:
+            signal.pthread_kill(self._thread, signal.SIGINT)  # Only a signal ends a wait for a task's preparation.
+            return
+        self.received = signal.SIGINT
+        if self._wake:
+            self._wake()
 
     @contextlib.contextmanager
     def handled(self) -> Iterator[None]:
@@ -27,6 +46,7 @@ class Signals:
         if threading.current_thread() is threading.main_thread():
             numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
             before = {number: signal.signal(number, self._handle) for number in numbers}
+            self._thread = threading.get_ident()
         try:
             yield
         finally:

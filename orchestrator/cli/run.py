@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from signal import SIGINT
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -99,8 +100,9 @@ def summarise(outcome: "Outcome") -> None:
 
 
 def exit_status(outcome: "Outcome", signal: int | None) -> int:
-    if outcome.status == "interrupted" and signal:
-        return 128 + signal
+    if outcome.status == "interrupted":
+        # A cancelled run ends as after Ctrl-C, which a batch script does not take for a reason to requeue it.
+        return 128 + (signal or SIGINT)
     return 1 if outcome.problems else 0
 
 

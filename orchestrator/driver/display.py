@@ -1,12 +1,13 @@
-"""Shows a run's progress on stderr: live in a terminal, and as occasional lines in a log."""
+"""Shows a run's progress on stderr: live in a terminal, and otherwise as occasional lines, as in its log."""
 
 import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol, Self
 
+from evalsweep.orchestrator.driver.forecast import Forecast
 from evalsweep.orchestrator.driver.jobs import JobState, Stage
-from evalsweep.orchestrator.driver.meter import Meter
+from evalsweep.orchestrator.run_log import RunLog
 from evalsweep.orchestrator.text import duration, labelled, printable
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Display:
         self._printed_stages: dict[int, Stage] = {}
         self._last_line = time.monotonic()
         self.picture: Picture | None = None
+        self.log: RunLog | None = None
+        """It gets each line, also where a terminal has a table in their place."""
         self.shown: set[str] = set()
         """These problems have been printed."""
 
@@ -50,8 +53,7 @@ class Display:
             from rich.text import Text
 
             self._draw(Spinner("dots", Text(printable(activity))))
-        else:
-            self._print(printable(activity))
+        self._report(printable(activity))
 
     def notice(self, text: str) -> None:
         self._print(labelled("notice", text))
@@ -60,12 +62,11 @@ class Display:
         self.shown.add(text)
         self._print(labelled("error", text))
 
-    def show(self, jobs: Sequence[JobState]) -> None:
+    def show(self, jobs: Sequence[JobState], forecast: Forecast) -> None:
         if self._terminal:
-            self._draw(self.picture.draw() if self.picture else _table(jobs))
-            return
+            self._draw(self.picture.draw() if self.picture else _table(jobs, forecast))
         for line in self.picture.news() if self.picture else ():
-            self._print(line)
+            self._report(line)
         due = time.monotonic() - self._last_line > _LINE_SECONDS
         for job in jobs:
             changed = self._printed_stages.get(job.number) is not job.stage
@@ -73,20 +74,31 @@ class Display:
                 continue
             has_computed = job.number in self._printed_stages or job.meter.tokens_computed
             if job.stage in (Stage.LOADING, Stage.RUNNING) and (changed or due):
-                self._print(", ".join(filter(None, [f"{printable(job.label)}: {job.stage}", *_figures(job.meter)])))
+                parts = [f"{printable(job.label)}: {job.stage}", *_figures(job, forecast)]
+                if jobs[1:] and forecast.seconds_left is not None:
+                    parts.append(f"about {duration(forecast.seconds_left)} for the sweep")
+                self._report(", ".join(filter(None, parts)))
             elif job.stage is Stage.SCORING and changed:
-                self._print(f"{printable(job.label)}: scoring, {_scored([job])}")
+                self._report(f"{printable(job.label)}: scoring, {_scored([job])}")
             elif job.stage is Stage.DONE and changed and has_computed:
-                self._print(f"{printable(job.label)}: done")
+                self._report(f"{printable(job.label)}: done")
             else:
                 continue
             self._printed_stages[job.number] = job.stage
             self._last_line = time.monotonic()
         if due and (scoring := [job for job in jobs if job.stage is Stage.SCORING]):
-            self._print(f"scoring {len(scoring):,} checkpoint(s), {_scored(scoring)}")
+            self._report(f"scoring {len(scoring):,} checkpoint(s), {_scored(scoring)}")
             self._last_line = time.monotonic()
 
+    def _report(self, progress: str) -> None:
+        if not self._terminal:
+            self._print(progress)
+        elif self.log:
+            self.log.write(progress)
+
     def _print(self, text: str) -> None:
+        if self.log:
+            self.log.write(text)
         if self._live:
             self._live.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
         elif self._enabled:
@@ -103,12 +115,12 @@ class Display:
         self._live.update(content)
 
 
-def _figures(meter: Meter) -> list[str]:
-    rates = meter.rates()
+def _figures(job: JobState, forecast: Forecast) -> list[str]:
+    meter, rate, left = job.meter, job.meter.rate(), forecast.seconds_left_of.get(job.number)
     return [
         f"{meter.done:,}/{meter.total:,} requests",
-        f"{rates.computed:,.0f} tokens/s" if rates.computed else "",
-        f"{duration(meter.tokens_left / rates.answered)} left" if rates.answered else "",
+        f"{rate:,.0f} tokens/s" if rate else "",
+        "" if left is None else f"{duration(left)} left",
     ]
 
 
@@ -121,7 +133,7 @@ def _scored(jobs: Sequence[JobState]) -> str:
     return "{:,}/{:,} results".format(*_results(jobs))
 
 
-def _table(jobs: Sequence[JobState]) -> "RenderableType":
+def _table(jobs: Sequence[JobState], forecast: Forecast) -> "RenderableType":
     from rich.console import Group
     from rich.progress_bar import ProgressBar
     from rich.table import Column, Table
@@ -131,12 +143,12 @@ def _table(jobs: Sequence[JobState]) -> "RenderableType":
     table = Table.grid(Column(overflow="fold"), Column(no_wrap=True), Column(), *figures, padding=(0, 1))
     active = [job for job in jobs if job.stage in (Stage.HASHING, Stage.LOADING, Stage.RUNNING, Stage.SCORING)]
     for job in jobs if len(jobs) <= _MOST_ROWS else active[:_MOST_ROWS]:
-        count, *rates = [_scored([job])] if job.stage is Stage.SCORING else _figures(job.meter)
+        count, *rates = [_scored([job])] if job.stage is Stage.SCORING else _figures(job, forecast)
         done, total = _results([job]) if job.stage is Stage.SCORING else (job.meter.done, job.meter.total)
         bar = ProgressBar(total, done, width=12)
         table.add_row(Text(printable(job.label)), job.stage, bar, count.removesuffix(" requests"), *rates)
     finished = sum(job.has_ended for job in jobs)
     summary = f"{finished} of {len(jobs)} checkpoints finished, {_scored(jobs)}" if jobs else "waiting for a checkpoint"
-    if rate := sum(job.meter.rates().answered for job in jobs):
-        summary += f", about {duration(sum(job.meter.tokens_left for job in jobs) / rate)} left"
+    if forecast.seconds_left is not None:
+        summary += f", about {duration(forecast.seconds_left)} left"
     return Group(table, Text(summary, style="dim"))

@@ -12,14 +12,6 @@ _FIRST_RATE_SECONDS = 2
 class _Reading(NamedTuple):
     time: float
     tokens_computed: int
-    tokens_left: int
-
-
-class Rates(NamedTuple):
-    """Both are in tokens a second. They differ by what the shortcuts save."""
-
-    computed: float = 0
-    answered: float = 0
 
 
 @dataclass(slots=True)
@@ -36,7 +28,7 @@ class Meter:
 
     def take_reading(self) -> None:
         now = time.monotonic()
-        self.readings.append(_Reading(now, self.tokens_computed, self.tokens_left))
+        self.readings.append(_Reading(now, self.tokens_computed))
         while len(self.readings) > 2 and now - self.readings[1].time > _RATE_SECONDS:
             self.readings.popleft()
 
@@ -44,11 +36,8 @@ class Meter:
         self.tokens_left = 0
         self.readings.clear()
 
-    def rates(self) -> Rates:
-        if len(self.readings) < 2:
-            return Rates()
-        first = self.readings[0]
-        if (seconds := time.monotonic() - first.time) < _FIRST_RATE_SECONDS:
-            return Rates()
-        computed = self.tokens_computed - first.tokens_computed
-        return Rates(computed / seconds, (first.tokens_left - self.tokens_left) / seconds)
+    def rate(self) -> float:
+        """Returns the tokens that have lately been computed in a second, or 0 if it is too early to tell."""
+        if len(self.readings) < 2 or (seconds := time.monotonic() - self.readings[0].time) < _FIRST_RATE_SECONDS:
+            return 0
+        return (self.tokens_computed - self.readings[0].tokens_computed) / seconds

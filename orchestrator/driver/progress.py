@@ -1,17 +1,23 @@
 """Adds up a run's progress in its `Outcome`, and keeps its display and its row in the store up to date."""
 
+import functools
+import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, get_args
 
 from evalsweep.orchestrator.driver.display import Display
-from evalsweep.orchestrator.driver.jobs import JobState
+from evalsweep.orchestrator.driver.forecast import Forecast, Work
+from evalsweep.orchestrator.driver.jobs import JobState, Stage
 from evalsweep.orchestrator.driver.meter import Meter
 from evalsweep.orchestrator.outcome import Outcome, Wait
+from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.store import runs
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.workers import messages
 from evalsweep.workers.batches import size
+from evalsweep.workers.engines import engine_class
 from evalsweep.workers.engines.base import Shortcut
 
 
@@ -23,6 +29,8 @@ class Progress:
         self._display = display
         self._nodes: dict[str, dict[str, Any]] = {}
         self._unshared_tokens = 0
+        self._forecast = Forecast()
+        self._whole_work = functools.cache(_whole_work)
         outcome.seconds |= {"hashing": 0, "loading": 0, "computing": 0, "waiting": 0}
         outcome.waits = dict.fromkeys(get_args(Wait), 0)
 
@@ -104,12 +112,26 @@ class Progress:
 
     def show(self, jobs: Sequence[JobState], workers: list[dict[str, Any]], held_seconds: float) -> None:
         """Updates the display and the store. `held_seconds` is how long workers have held their devices, in all."""
-        self._display.show(jobs)
+        self._update_forecast(jobs, workers)
+        self._display.show(jobs, self._forecast)
         seconds = self._outcome.seconds
         seconds["waiting"] = max(0, held_seconds - seconds["loading"] - seconds["computing"])
         waits = self._outcome.waits
         waits["requests"] = max(0, seconds["waiting"] - sum(waits.values()) + waits["requests"])
         self.save("running", workers)
+
+    def _update_forecast(self, jobs: Sequence[JobState], workers: list[dict[str, Any]]) -> None:
+        workers_of = Counter(worker["checkpoint"] for worker in workers)
+        left = {}
+        for state in (state for state in jobs if not state.has_ended):
+            if state.is_visit or state.is_partner or (work := self._whole_work(state.job)) is None:
+                left.clear()
+                break
+            if state.stage is not Stage.SCORING:
+                computing = max(1, workers_of[state.label]) if state.stage is Stage.RUNNING else 0
+                left[state.number] = work._replace(tokens_left=state.meter.tokens_left, workers=computing)
+        failed = {state.number for state in jobs if state.meter.failed}
+        self._forecast.update(time.monotonic(), left, len(workers), failed)
 
     def save(self, state: str, workers: Sequence[dict[str, Any]] = ()) -> None:
         outcome = self._outcome
@@ -125,3 +147,11 @@ class Progress:
             seconds=outcome.seconds,
             problems=outcome.problems,
         )
+
+
+def _whole_work(job: Job) -> Work | None:
+    """Returns None for a job with dialogues, whose requests follow from answers that are yet to come."""
+    if any(planned.dialogue for planned in job.results):
+        return None
+    swaps = engine_class(job.engine.name).swaps and not job.swap_obstacle
+    return Work(job.checkpoint.model, job.tokens, swaps=swaps)

@@ -29,12 +29,13 @@ def start(
     hardware: Mapping[str, Any],
     *,
     forced: bool,
+    log: str | None = None,
 ) -> int:
     now = time.time()
     row = {"state": "running", "forced": forced, "spec": spec, "versions": versions, "hardware": hardware}
     row |= {"host": platform.node(), "pid": os.getpid(), "started_at": now, "updated_at": now}
     row |= {"requests": {"done": 0, "total": 0}, "workers": [], "nodes": {}, "seconds": {}, "problems": []}
-    row |= {"tokens": {}, "engines": {}}
+    row |= {"tokens": {}, "engines": {}, "log": log}
     return database.insert("runs", [row])
 
 
@@ -43,7 +44,7 @@ def copy(database: Database, source: Database, run: int) -> int:
     row = vars(source.objects("SELECT * FROM runs WHERE id = :id", {"id": run})[0])
     del row["id"]
     # It must neither pass for one that uses this store, nor be resumed here.
-    row |= {"forced": False, "workers": [], "state": row["state"].replace("running", "interrupted")}
+    row |= {"forced": False, "workers": [], "log": None, "state": row["state"].replace("running", "interrupted")}
     with database.write():
         same = database.value(f"SELECT id FROM runs WHERE {equal('host', 'pid', 'started_at')}", row)
         copied = int(same or database.insert("runs", [row]))
@@ -55,6 +56,23 @@ def copy(database: Database, source: Database, run: int) -> int:
 def update(database: Database, run: int, **values: Any) -> None:
     values["updated_at"] = time.time()
     database.change(f"UPDATE runs SET {', '.join(map(equal, values))} WHERE id = :id", values | {"id": run})
+
+
+def remove(database: Database, run: int) -> None:
+    """Removes a run to which nothing refers yet."""
+    database.change("DELETE FROM runs WHERE id = :id", {"id": run})
+
+
+def find(database: Database, number: int) -> Any:
+    """Returns the run's row, in the state `killed` if it has died, or None if there is no such run."""
+    for run in database.objects("SELECT * FROM runs WHERE id = :id", {"id": number}, _JSON):
+        run.state = "killed" if run.state == "running" and not is_alive(run) else run.state
+        return run
+    return None
+
+
+def with_logs(database: Database) -> list[int]:
+    return database.column("SELECT id FROM runs WHERE log IS NOT NULL")
 
 
 def set_verdict(database: Database, run: int, verdict: Mapping[str, Any]) -> None:

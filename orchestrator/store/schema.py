@@ -36,6 +36,9 @@ runs = Table(
     Column("nodes", JSON, nullable=False),
     Column("seconds", JSON, nullable=False),
     Column("problems", JSON, nullable=False),
+    # The name of its file in `logs/`. Only a run that has one looks at `cancelled_by`.
+    Column("log", Text),
+    Column("cancelled_by", Text),
 )
 
 # Responses whose task has no result yet, in the batches that workers sent.

@@ -1,7 +1,7 @@
 """The journal has a row for each batch of responses, where it had one for each response.
 
 New tables say how far into its training each checkpoint is, which have diverged, what races have found, and what
-queries have worked out. Another keeps the responses of dialogues.
+queries have worked out. Another keeps the responses of dialogues. A run names its log, and can be cancelled.
 """
 
 import itertools
@@ -17,6 +17,8 @@ _BATCH = 4096
 
 def upgrade() -> None:
     _batch_journal()
+    op.add_column("runs", sa.Column("log", sa.Text()))
+    op.add_column("runs", sa.Column("cancelled_by", sa.Text()))
     op.add_column("results", sa.Column("unparsed", sa.Integer()))
     op.create_table(
         "replies",
