@@ -12,15 +12,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from evalsweep.orchestrator.api import run
     from evalsweep.orchestrator.history.store import Store
-    from evalsweep.orchestrator.outcome import Outcome
+    from evalsweep.orchestrator.outcome import CheckpointOutcome, Outcome
+    from evalsweep.orchestrator.session.callback import EvalCallback
+    from evalsweep.orchestrator.session.client import Session
     from evalsweep.orchestrator.sweep.spec import Sweep
     from evalsweep.tasks.errors import InputError
 
-__all__ = ["InputError", "Outcome", "Store", "Sweep", "run"]
+__all__ = ["CheckpointOutcome", "EvalCallback", "InputError", "Outcome", "Session", "Store", "Sweep", "run"]
 
 _HOMES = {
+    "CheckpointOutcome": "orchestrator.outcome",
+    "EvalCallback": "orchestrator.session.callback",
     "InputError": "tasks.errors",
     "Outcome": "orchestrator.outcome",
+    "Session": "orchestrator.session.client",
     "Store": "orchestrator.history.store",
     "Sweep": "orchestrator.sweep.spec",
     "run": "orchestrator.api",

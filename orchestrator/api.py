@@ -15,7 +15,7 @@ from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, NothingTher
 from evalsweep.orchestrator.cluster import Cluster
 from evalsweep.orchestrator.driver.display import Display
 from evalsweep.orchestrator.driver.head_start import HeadStart
-from evalsweep.orchestrator.driver.loop import Driver, RunContext
+from evalsweep.orchestrator.driver.loop import Driver, RunContext, Supply
 from evalsweep.orchestrator.driver.progress import Progress
 from evalsweep.orchestrator.driver.registration import Registration
 from evalsweep.orchestrator.dry_run import fetch, preview
@@ -76,6 +76,9 @@ def run(
 
 
 class Run:
+    takes_submissions = False
+    """A session's run does, and so needs no checkpoint to begin with."""
+
     def __init__(self, sweep: Sweep, store: Path, display: Display, *, force: bool) -> None:
         self._sweep = sweep
         self._store = store
@@ -113,7 +116,7 @@ class Run:
 
     def _execute(self, mode: Mode) -> None:
         sweep = self._sweep
-        self._selection = Selection(sweep)
+        self._selection = Selection(sweep, takes_submissions=self.takes_submissions)
         candidates = self._narrowed(self._find(watching=sweep.watch and mode == "run"))
         self._since = self._first_counted_run()
         if mode == "run":
@@ -261,7 +264,7 @@ class Run:
         )
         driver = Driver(context, sweep, self._since, steering)
         try:
-            intake = self._start_intake(candidates, run_id) if jobs is None else None
+            intake = self._start_intake(candidates, run_id, driver) if jobs is None else None
             if not driver.run(jobs or [], intake):
                 outcome.status = "interrupted"
             elif not problems.messages:
@@ -282,13 +285,15 @@ class Run:
             raise problems.as_error()
         return run_id
 
-    def _start_intake(self, candidates: list[Candidate], run_id: int) -> Intake:
-        announce, deliver = self._display.announce, self._events.put
+    def _start_intake(self, candidates: list[Candidate], run_id: int, driver: Driver) -> Supply:
+        """A session replaces this, to bring its submissions too."""
+        return self._intake(candidates, run_id)
 
-        def planner(database: Database) -> Planner:
-            return self._planner(database, announce, lambda text: deliver(Notice(text)))
+    def _intake_planner(self, database: Database) -> Planner:
+        return self._planner(database, self._display.announce, lambda text: self._events.put(Notice(text)))
 
-        intake = Intake(self._sweep, self._selection, self._converter, planner, run_id, deliver)
+    def _intake(self, candidates: list[Candidate], run_id: int) -> Intake:
+        intake = Intake(self._sweep, self._selection, self._converter, self._intake_planner, run_id, self._events.put)
         self._resources.callback(intake.stop)
         intake.start(self._store, candidates)
         return intake

@@ -72,6 +72,19 @@ class Outcome:
         return {member.name: getattr(self, member.name) for member in fields(self)} | counts
 
 
+@dataclass(slots=True)
+class CheckpointOutcome(Outcome):
+    """A session gives this for each checkpoint. Its `total` seconds run from the submission to the scores."""
+
+    path: str = ""
+    model: str | None = None
+    step: int | None = None
+    is_best: bool = False
+    """It was the best so far, and went into the session's `keep_best` folder."""
+    regression: str | None = None
+    """If the session has a `regression_margin`, this says how it is significantly worse than an earlier checkpoint."""
+
+
 class Problems:
     """Gathers the errors that leave a run incomplete, and holds them back until something is known to run."""
 

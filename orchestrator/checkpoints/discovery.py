@@ -5,7 +5,7 @@ import dataclasses
 import fnmatch
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -94,11 +94,16 @@ def is_pattern(revision: str) -> bool:
 
 
 def discover(
-    spec: CheckpointSpec, notice: Callable[[str], None] = warnings.warn, known: Iterable[str] = ()
+    spec: CheckpointSpec,
+    notice: Callable[[str], None] = warnings.warn,
+    known: Iterable[str] = (),
+    *,
+    is_of_run: bool = False,
 ) -> list[Checkpoint]:
     """Returns the checkpoints that one entry of a sweep names, in the order of their steps.
 
-    `known` are the paths of checkpoints that were seen before, and may be gone.
+    `known` are the paths of checkpoints that were seen before, and may be gone. If it `is_of_run`, a numbered
+    folder is named as a step of the folder above, even while it is the only one there.
     """
     if spec.engine == "server" and _is_label(spec.path):
         return [_labelled(spec)]
@@ -106,8 +111,21 @@ def discover(
     if named := hub_gguf.reference(spec.path):
         return sorted(_gguf_on_hub(named, spec, notice), key=Checkpoint.place)
     reference = None if single_files.is_single(spec.path) else hub_reference(spec.path)
-    checkpoints = _on_hub(*reference, spec, notice) if reference else _in_folders(spec, known)
+    checkpoints = _on_hub(*reference, spec, notice) if reference else _in_folders(spec, known, is_of_run)
     return sorted(checkpoints, key=Checkpoint.place)
+
+
+def discover_one(spec: CheckpointSpec, known: Collection[str]) -> Checkpoint:
+    """Returns the checkpoint that a trainer has just saved at the entry's path, or in a folder below it."""
+    try:
+        found = discover(spec.model_copy(update={"nested": False}), known=known, is_of_run=True)
+    except NothingThere:
+        found = []
+    if not any(checkpoint.distributed_format or searching.holds_weights(checkpoint.path) for checkpoint in found):
+        found = discover(spec, known=known, is_of_run=True)
+    if found[1:]:
+        raise InputError(f"{spec.path} holds {len(found):,} checkpoints.", f"Submit each, such as {found[0].path}.")
+    return found[0]
 
 
 def _is_label(text: str) -> bool:
@@ -166,7 +184,7 @@ def _checkpoints(by_path: dict[str, Names], spec: CheckpointSpec) -> list[Checkp
     return checkpoints
 
 
-def _in_folders(spec: CheckpointSpec, known: Iterable[str]) -> list[Checkpoint]:
+def _in_folders(spec: CheckpointSpec, known: Iterable[str], is_of_run: bool) -> list[Checkpoint]:
     path = absolute(spec.path)
     if path.is_file() and not (single_files.is_single(path.name) or distributed.is_lightning(path.name)):
         raise InputError(f"{spec.path} is a file.", "Name a .gguf or .irpa file, or the folder that holds config.json.")
@@ -179,13 +197,14 @@ def _in_folders(spec: CheckpointSpec, known: Iterable[str]) -> list[Checkpoint]:
     formats: dict[str, distributed.Format | None] = {}
     files: dict[str, Checkpoint] = {}
     for root in roots:
+        run = root.parent if is_of_run and numbering.read(root.name, spec.step_pattern).counts else root
         for hit, saved_as in _within(root, spec, is_named=root == path):
             if single_files.is_single(hit.name) and not hit.is_dir():
                 first = hit.parent / single_files.first_part(hit.name)  # The parts of a split file are one checkpoint.
                 names = namer.file(first, spec.model)
                 files[str(first)] = Checkpoint(names.model, names.name, names.step, str(first), names.origin, spec)
             else:
-                folders[str(hit)], formats[str(hit)] = namer.folder(hit, root), saved_as
+                folders[str(hit)], formats[str(hit)] = namer.folder(hit, run), saved_as
     if not (folders or files):
         raise NothingThere(
             f"{spec.path} holds no checkpoint.",

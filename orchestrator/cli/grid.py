@@ -10,7 +10,7 @@ from evalsweep.orchestrator.cli.output import GAP, Row, Table
 from evalsweep.orchestrator.history import axes, series
 from evalsweep.orchestrator.text import amount, figure, printable, spread
 
-_LEGEND = "* Has a note, such as of prompts or answers that were cut. See --long."
+_LEGEND = "* Has a note, such as of cut answers or unparsed tool calls. See --long."
 _INTERVALS = "Brackets hold a 95% interval, where ± a standard error would mislead."
 _WIDEST_LABEL = 34
 

@@ -273,7 +273,8 @@ class Dialogues:
             dialogue.awaiting += 1
             if (number := serving.desk.take(dialogue, ask)) is not None:
                 by_worker[dialogue.workers.get(ask.thread)].append(number)
-                self._run.progress.asked(state.meter, is_foreseen=dialogue.computed < dialogue.planned.requests)
+                is_foreseen = dialogue.computed < dialogue.planned.requests
+                self._run.progress.asked(state.meter, dialogue.owner.meter, is_foreseen=is_foreseen)
                 dialogue.computed += 1
         if stored:
             dialogue.line.send(stored)
@@ -300,14 +301,14 @@ class Dialogues:
             dialogue.line.send(of_dialogue)
 
     def _settle(self, dialogue: Dialogue, ended: PassEnded) -> None:
-        standing = ended.standing
+        standing, counts = ended.standing, (dialogue.owner.meter, dialogue.planned.requests, dialogue.computed)
         if standing.has_failed:
             self._report(dialogue, standing)
             asked = standing.asked + len(standing.unanswered)
-            self._run.progress.settled(dialogue.planned.requests, dialogue.computed, asked, is_whole=False)
+            self._run.progress.settled(*counts, asked, is_whole=False)
             dialogue.owner.results.scoring -= 1
         elif ended.result:
-            self._run.progress.settled(dialogue.planned.requests, dialogue.computed, standing.asked, is_whole=True)
+            self._run.progress.settled(*counts, standing.asked, is_whole=True)
             self._commit(dialogue, ended.result)
             replies.drop(self._run.database, self._scope(dialogue.owner.job), ended.sealed_keys)
         else:
@@ -331,7 +332,7 @@ class Dialogues:
         if standing.unreadable:
             if "judge" in dialogue.plan.partners:
                 replies.drop(run.database, self._scope(dialogue.job("judge")), standing.rejected)
-            run.progress.rejected(min(len(standing.unreadable), dialogue.computed))
+            run.progress.rejected(owner.meter, min(len(standing.unreadable), dialogue.computed))
             errors.append(
                 InputError(
                     f"{len(standing.unreadable):,} verdict(s) could not be read, such as '{standing.unreadable[0]}'",
@@ -341,7 +342,7 @@ class Dialogues:
             )
         for error in errors:
             cause = f"{planned.task.name} has no score for {owner.label}: {error.cause}."
-            run.problems.add(InputError(cause, error.remedy), of_input=False)
+            owner.results.report(InputError(cause, error.remedy), run.problems)
         if standing.unanswered:
             owner.failures[planned] = standing.unanswered
             self._jobs.report_failures(owner)

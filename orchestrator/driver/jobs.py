@@ -85,6 +85,7 @@ class JobState:
     """It is a judge or a baseline, which only serves other jobs' dialogues."""
     was_opened: bool = False
     is_given_up: bool = False
+    has_diverged: bool = False
 
     def enter(self, stage: Stage) -> None:
         assert stage is self.stage or stage in _NEXT_STAGES[self.stage], f"a job that is {self.stage} cannot be {stage}"
@@ -172,8 +173,9 @@ class ActiveJobs:
 
     def report_given_up(self, state: JobState, error: InputError, *, of_input: bool) -> None:
         state.is_given_up = True
+        state.results.errors.append(named := about(state.job.checkpoint, error))
         if not state.is_replaced:
-            state.error = about(state.job.checkpoint, error)
+            state.error = named
             self._problems.add(state.error, of_input=of_input)
 
     def report_failures(self, state: JobState) -> bool:
@@ -186,7 +188,7 @@ class ActiveJobs:
                 continue
             failed = f"{len(reasons):,} request(s) failed ({reasons[0]})"
             cause = f"{planned.task.name} has no score for {state.label}: {failed}."
-            self._problems.add(InputError(cause, "Run again to retry only those."), of_input=False)
+            state.results.report(InputError(cause, "Run again to retry only those."), self._problems)
         if diverged:
             training.record_diverged(self._database, state.job, diverged)
             tasks = listed([planned.task.name for planned in diverged], 3)
@@ -194,7 +196,8 @@ class ActiveJobs:
             if state.job.engine.identity.get("dtype") == "float16":
                 remedy = "If its weights are sound, float16 has overflowed: add --engine-arg dtype=bfloat16."
             error = InputError(f"{state.label} has diverged: {NOT_A_NUMBER}, so it has no score on {tasks}.", remedy)
-            self._problems.add(error, of_input=False)
+            state.results.report(error, self._problems)
+            state.has_diverged = True
         state.failures.clear()
         return bool(diverged)
 

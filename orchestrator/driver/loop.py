@@ -3,11 +3,11 @@
 import functools
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from evalsweep.orchestrator.cluster import Cluster
 from evalsweep.orchestrator.driver.dialogues import Dialogues, Heard, Surroundings
@@ -33,7 +33,7 @@ from evalsweep.orchestrator.sweep.spec import Sweep
 from evalsweep.orchestrator.task_process import TaskProcess
 from evalsweep.orchestrator.text import duration
 from evalsweep.orchestrator.trackers.publisher import Publisher
-from evalsweep.orchestrator.watch.intake import Admitted, Intake, Rejected
+from evalsweep.orchestrator.watch.intake import Admitted, Rejected
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers import messages
 from evalsweep.workers.batches import Answers, size
@@ -67,6 +67,13 @@ class RunContext:
     log: Path
 
 
+class Supply(Protocol):
+    """Brings further jobs while the loop runs, as a watch and a session do."""
+
+    def is_over(self, worked: float) -> bool:
+        """Tells whether all has been delivered. `worked` is when the driver last had anything to do."""
+
+
 class _PoolStopped(InputError):
     """No more can be computed, but what has been answered is still scored."""
 
@@ -74,6 +81,8 @@ class _PoolStopped(InputError):
 class Driver:
     def __init__(self, run: RunContext, sweep: Sweep, since: int, steering: "Steering | None" = None) -> None:
         """Only what run `since` or a later one has stored is reused. With `steering`, a policy says what to compute."""
+        self.on_turn: Callable[[], None] = lambda: None
+        """It is called on every turn of the loop, and may use the methods that are public."""
         self._steering = steering
         self._run = run
         self._sweep = sweep
@@ -104,21 +113,22 @@ class Driver:
         self._warm_scorer = functools.cache(run.recorder.warm)
         self._ticked_at = self._resumed_workers_at = self._had_worker_at = self._had_work_at = time.monotonic()
 
-    def run(self, jobs: Sequence[Job], intake: Intake | None) -> bool:
+    def run(self, jobs: Sequence[Job], intake: Supply | None) -> bool:
         """Returns whether it came to its end, and was not interrupted. An intake brings further jobs."""
         run = self._run
         run.head_start.end()
         try:
             for job in jobs:
-                self._admit(Admitted(job))
+                self.admit(Admitted(job))
             while not run.signals.received:
                 for job in self._steering.due() if self._steering else ():
-                    self._admit(Admitted(job))
+                    self.admit(Admitted(job))
                 self._carry_out_schedule()
                 wants_more = (self._steering and not self._steering.rounds.is_over) or self._dialogues.are_unfinished
                 if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
                     self._save_responses()
                 self._commit_scored(_COMMIT_SECONDS)
+                self.on_turn()
                 if self._scheduler.finished and not (intake or wants_more) and not self.jobs.at(Stage.ELSEWHERE):
                     self._workers.release_idle(0)  # Their GPUs need not wait for the last scores.
                 if self.jobs.have_work or wants_more:
@@ -138,7 +148,7 @@ class Driver:
                     run.recorder.commit(event)
         finally:
             try:
-                self._save()
+                self.save()
             finally:  # On a full disk.
                 self.jobs.close()
                 self._progress.lost(sum(size(batch.numbers) for _, batch in self._unsaved))
@@ -231,7 +241,7 @@ class Driver:
                 for command in self._dialogues.hear(event):
                     self._add(command)
             case Admitted():
-                self._admit(event)
+                self.admit(event)
             case Rejected(error):
                 self._run.problems.add(error)
             case messages.PoolFailed(error, refused):
@@ -275,7 +285,7 @@ class Driver:
     def _tick(self) -> None:
         """Does what is due by the clock, rather than upon an event."""
         self._ticked_at = now = time.monotonic()
-        self._save()
+        self.save()
         for state in self.jobs.take_freed():
             self._scheduler.add(state.number, hashed=True, first=True)
         self._workers.release_idle(self._sweep.idle_release)
@@ -293,7 +303,8 @@ class Driver:
                 "See `ray status`, then run again to resume. --load-timeout sets how long to wait.",
             )
 
-    def _save(self) -> None:
+    def save(self) -> None:
+        """Stores what has come in, ends the jobs that are done, and shows the progress."""
         self._save_responses()
         self.jobs.end_scored()
         self._run.publisher.publish(self._run.recorder.take_fresh())
@@ -306,7 +317,7 @@ class Driver:
 
     # The methods from here on take a job through its stages, in their order.
 
-    def _admit(self, admitted: Admitted) -> None:
+    def admit(self, admitted: Admitted) -> JobState:
         job = admitted.job
         state = self.jobs.admit(job, admitted.replaces)
         if self._steering:
@@ -316,8 +327,15 @@ class Driver:
         pending = PendingRequests(self._run.database, job, self._since) if job.hashed else None
         if pending and (pending.all_results_are_stored or job.is_recorded):
             self._queue(state, pending)
-        else:
-            self._scheduler.add(state.number, hashed=job.hashed and not job.layout.in_bucket, first=admitted.is_new)
+            return state
+        if admitted.overtakes:
+            self._scheduler.unreserve()
+        self._scheduler.add(state.number, hashed=job.hashed and not job.layout.in_bucket, first=admitted.is_new)
+        return state
+
+    def give_up(self, state: JobState, error: InputError) -> None:
+        """Ends a job that is still waiting for its turn."""
+        self._suffer(state, Damage(fatal=error))
 
     def _hash(self, state: JobState, worker: int) -> None:
         job = state.job
@@ -346,9 +364,12 @@ class Driver:
     def _hashed(self, event: messages.Hashed) -> None:
         state = self.jobs[event.job]
         state.enter(Stage.WAITING)
-        self._progress.hashed(event.seconds)
+        self._progress.hashed(state.meter, event.seconds)
         if event.fault:
             self._suffer(state, self._losses.not_hashed(state, event.fault, event.node))
+        elif rewritten := state.job.rewritten:
+            cause = f"its {rewritten[0]} was written again, in place, after it was submitted."
+            self.give_up(state, InputError(cause, "Save each checkpoint in a folder of its own."))
         else:
             self._scheduler.hashed(state.number)
 
@@ -465,6 +486,7 @@ class Driver:
         state.pending = None
         self._dialogues.closed(state)
         state.meter.stop()
+        state.meter.outcome.fallbacks = self._progress.fallbacks_of(state.label)
         has_failed = bool(state.failures or state.error)
         if state.failures:
             self._recovery.resume_workers(state.number)

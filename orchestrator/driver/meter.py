@@ -5,6 +5,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from evalsweep.orchestrator.outcome import Outcome
+
 _RATE_SECONDS = 30
 _FIRST_RATE_SECONDS = 2
 
@@ -24,6 +26,9 @@ class Meter:
     done: int = 0
     failed: int = 0
     tokens_computed: int = 0
+    tokens_unshared: int = 0
+    outcome: Outcome = field(default_factory=Outcome)
+    """It has this job's part of the run's counts and times."""
     readings: deque[_Reading] = field(default_factory=deque)
 
     def take_reading(self) -> None:

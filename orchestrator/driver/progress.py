@@ -34,34 +34,51 @@ class Progress:
         outcome.seconds |= {"hashing": 0, "loading": 0, "computing": 0, "waiting": 0}
         outcome.waits = dict.fromkeys(get_args(Wait), 0)
 
-    def admitted(self, meter: Meter) -> None:
-        self._outcome.requests.total += meter.total
+    def _both(self, meter: Meter) -> tuple[Outcome, Outcome]:
+        """What a job does counts for the run, and for the job itself."""
+        return self._outcome, meter.outcome
 
-    def hashed(self, seconds: float) -> None:
-        self._outcome.seconds["hashing"] += seconds
+    def _spent(self, meter: Meter, activity: str, seconds: float) -> None:
+        for outcome in self._both(meter):
+            outcome.seconds[activity] = outcome.seconds.get(activity, 0) + seconds
+
+    def admitted(self, meter: Meter) -> None:
+        for outcome in self._both(meter):
+            outcome.requests.total += meter.total
+
+    def hashed(self, meter: Meter, seconds: float) -> None:
+        self._spent(meter, "hashing", seconds)
 
     def opened(self, state: JobState, *, reused: int, foreseen: int, tokens: int) -> None:
         """Its dialogues are `foreseen` to make this many requests, of which some may turn out to be stored."""
         state.meter.done = reused
         state.meter.asked = state.meter.total - foreseen
         state.meter.tokens_left = tokens
-        self._outcome.requests.reused += 0 if state.is_repeat else reused
+        for outcome in self._both(state.meter):
+            outcome.requests.reused += 0 if state.is_repeat else reused
 
-    def asked(self, meter: Meter, *, is_foreseen: bool) -> None:
-        """A dialogue has made a request that the store lacks. The total has those that were foreseen."""
+    def asked(self, meter: Meter, owner: Meter, *, is_foreseen: bool) -> None:
+        """A dialogue has made a request that the store lacks. The total has those that were foreseen.
+
+        `meter` is of the job that will answer, which may be the judge of the dialogue's `owner`.
+        """
         self._outcome.requests.total += not is_foreseen
         meter.asked += 1
         meter.total = max(meter.total, meter.asked)
+        owner.outcome.requests.total += not is_foreseen
+        owner.outcome.requests.computed += meter is not owner
 
-    def settled(self, foreseen: int, computed: int, asked: int, *, is_whole: bool) -> None:
+    def settled(self, meter: Meter, foreseen: int, computed: int, asked: int, *, is_whole: bool) -> None:
         """A dialogue's end shows how many of its requests were reused, and if it is whole, how many it has."""
-        requests, counted, known = self._outcome.requests, max(foreseen, computed), max(asked, computed)
-        requests.reused += known - computed
-        requests.total += known - counted if is_whole else max(0, known - counted)
+        counted, known = max(foreseen, computed), max(asked, computed)
+        for outcome in self._both(meter):
+            outcome.requests.reused += known - computed
+            outcome.requests.total += known - counted if is_whole else max(0, known - counted)
 
-    def rejected(self, verdicts: int) -> None:
-        self._outcome.requests.computed -= verdicts
-        self._outcome.requests.failed += verdicts
+    def rejected(self, meter: Meter, verdicts: int) -> None:
+        for outcome in self._both(meter):
+            outcome.requests.computed -= verdicts
+            outcome.requests.failed += verdicts
 
     def started(self, event: messages.Started) -> None:
         self._nodes.setdefault(event.node, {"hardware": event.hardware, "versions": dict(event.versions)})
@@ -69,9 +86,10 @@ class Progress:
     def loaded(self, state: JobState, event: messages.Loaded, node: str | None) -> None:
         if node is not None:
             self._nodes[node]["versions"] |= event.versions
-        self._outcome.engines.starts += not event.swapped
-        self._outcome.engines.swaps += event.swapped
-        self._outcome.seconds["loading"] += event.seconds
+        for outcome in self._both(state.meter):
+            outcome.engines.starts += not event.swapped
+            outcome.engines.swaps += event.swapped
+        self._spent(state.meter, "loading", event.seconds)
         state.meter.take_reading()
         for shortcut, reason in event.fallbacks.items():
             self.fell_back(shortcut, state.label, reason)
@@ -84,15 +102,19 @@ class Progress:
         if fallback not in self._outcome.fallbacks:
             self._outcome.fallbacks.append(fallback)
 
+    def fallbacks_of(self, checkpoint: str) -> list[dict[str, str]]:
+        return [fallback for fallback in self._outcome.fallbacks if fallback["checkpoint"] == checkpoint]
+
     def received(self, meter: Meter, output: messages.Output, tokens_left: int) -> None:
-        outcome = self._outcome
         self._unshared_tokens += output.unshared
+        meter.tokens_unshared += output.unshared
         answered = size(output.answered)
-        outcome.requests.computed += answered
-        outcome.seconds["computing"] += output.seconds
-        outcome.tokens.computed += output.tokens
-        outcome.tokens.saved = max(0, self._unshared_tokens - outcome.tokens.computed)
-        outcome.tokens.answered += meter.tokens_left - tokens_left
+        for outcome, unshared in zip(self._both(meter), (self._unshared_tokens, meter.tokens_unshared), strict=True):
+            outcome.requests.computed += answered
+            outcome.tokens.computed += output.tokens
+            outcome.tokens.saved = max(0, unshared - outcome.tokens.computed)
+            outcome.tokens.answered += meter.tokens_left - tokens_left
+        self._spent(meter, "computing", output.seconds)
         meter.done += answered
         meter.tokens_computed += output.tokens
         self.failed(meter, len(output.failures), tokens_left)
@@ -105,7 +127,8 @@ class Progress:
     def failed(self, meter: Meter, requests: int, tokens_left: int) -> None:
         meter.failed += requests
         meter.tokens_left = tokens_left
-        self._outcome.requests.failed += requests
+        for outcome in self._both(meter):
+            outcome.requests.failed += requests
 
     def given_up(self, meter: Meter) -> None:
         self.failed(meter, meter.total - meter.done - meter.failed, 0)

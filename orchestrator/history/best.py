@@ -27,6 +27,8 @@ COLUMNS |= {"paired": bool, "tied": bool, "tasks": object, "notes": object, "val
 class Ranking:
     rows: list[Row]
     notices: list[str]
+    sign: int
+    """It is 1 where a higher value is better, and -1 where a lower one is."""
 
 
 def rank(database: Database, wanted: Filter, alpha: float) -> Ranking:
@@ -63,7 +65,7 @@ def rank(database: Database, wanted: Filter, alpha: float) -> Ranking:
         | dict(zip(("value_low", "value_high"), _interval(scores), strict=True))
         for place, (scores, difference, p) in enumerate(zip(complete, differences, adjusted, strict=True))
     ]
-    return Ranking(ranked, notices)
+    return Ranking(ranked, notices, series.sign(complete[0][0]))
 
 
 def _ranked_scores(database: Database, wanted: Filter, notices: list[str]) -> list[Row]:

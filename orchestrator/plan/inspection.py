@@ -44,7 +44,7 @@ class Inspector:
     def inspect(self, candidate: Candidate) -> Job:
         """Returns the checkpoint's job, or raises `InputError` if it cannot be run."""
         checkpoint, arguments = training.with_saved_step(candidate.checkpoint), candidate.arguments
-        if checkpoint.distributed_format and not checkpoint.copy:
+        if checkpoint.distributed_format and (not checkpoint.copy or checkpoint.is_staged):
             raise distributed.needs_converting(checkpoint.path, checkpoint.distributed_format)
         check_kind(checkpoint)
         is_served = checkpoint.spec.engine == "server"

@@ -99,10 +99,17 @@ class Job:
     """Its tensors' names have this prefix, such as torch.compile's `_orig_mod.`."""
     originals: dict[str, tuple[File, Stamp]] = field(default_factory=dict)
     """For each file that is staged, it has the original, and the stamp that this had just afterwards."""
+    secured: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """If it was submitted to a session, its files had these sizes and times then."""
 
     @property
     def hashed(self) -> bool:
         return self.digests.keys() >= self.layout.files.keys()
+
+    @property
+    def rewritten(self) -> list[str]:
+        """Returns the files that were not hashed as they were submitted. A link does not guard against that."""
+        return [name for name, stamp in self.secured.items() if self.digests[name].stamp[:2] != stamp]
 
     @cached_property
     def fingerprint(self) -> str:

@@ -201,7 +201,7 @@ class Planner:
     def _gpus_each(self, jobs: Sequence[Job]) -> int:
         """Returns enough for every entry of the sweep, also those whose checkpoints are yet to come."""
         needs = [job.engine.gpus for job in jobs]
-        for entry in self._selection.entries:
+        for entry in self._selection.possible_entries:
             engine = engine_class(jobs[0].engine.name if entry.spec.engine == "auto" else entry.spec.engine)
             with contextlib.suppress(InputError):
                 engine.check(entry.arguments.engine_args)

@@ -28,6 +28,8 @@ from evalsweep.orchestrator.sweep.spec import (
     dialogue_settings,
     file_options,
     judge_entry,
+    none_given,
+    submitted_entry,
     task_lengths,
 )
 from evalsweep.tasks.catalog import Catalog, check_supported
@@ -61,6 +63,9 @@ class Entry:
     def is_hub_pattern(self) -> bool:
         return (reference := hub_reference(self.spec.path)) is not None and is_pattern(reference[1])
 
+    def candidate(self, checkpoint: Checkpoint, turn: int = 0) -> Candidate:
+        return Candidate(checkpoint, self.arguments, self._settings, turn)
+
     def find(
         self, kept: Sequence[Checkpoint], known: set[str], notice: Callable[[str], None], renames: Sequence[Rename] = ()
     ) -> Iterator[Candidate]:
@@ -93,11 +98,13 @@ class Entry:
             )
         for _, of_model in itertools.groupby(picked, key=lambda checkpoint: checkpoint.model):
             for turn, checkpoint in enumerate(by_halves(list(of_model))):
-                yield Candidate(checkpoint, self.arguments, self._settings, turn)
+                yield self.candidate(checkpoint, turn)
 
 
 class Selection:
-    def __init__(self, sweep: Sweep) -> None:
+    def __init__(self, sweep: Sweep, *, takes_submissions: bool = False) -> None:
+        if not (sweep.checkpoints or takes_submissions):
+            raise none_given("checkpoints")
         catalog = Catalog(sweep.include_path)
         named = [
             (spec, definition)
@@ -119,9 +126,11 @@ class Selection:
             )
         self.notices += _unused_dialogue_flags(sweep, self.leaves)
         self.entries = [Entry(spec) for spec in checkpoint_entries(sweep)]
-        if any(entry.spec.lengths for entry in self.entries) and not any(map(takes_lengths, self.leaves)):
+        self.possible_entries = [*self.entries, *([self.submitted(".")] if takes_submissions else [])]
+        """These have the settings of every checkpoint that may come."""
+        if any(entry.spec.lengths for entry in self.possible_entries) and not any(map(takes_lengths, self.leaves)):
             raise InputError("--lengths is for RULER's tasks, and there is none.", "Add one, or leave it out.")
-        by_lengths = {entry.spec.lengths: entry.spec for entry in self.entries}
+        by_lengths = {entry.spec.lengths: entry.spec for entry in self.possible_entries}
         self._tasks = {
             lengths: [
                 (spec, sized)
@@ -141,6 +150,9 @@ class Selection:
 
     def tasks(self, checkpoint: CheckpointSpec) -> list[tuple[TaskSpec, Task | Group]]:
         return self._tasks[checkpoint.lengths]
+
+    def submitted(self, path: str) -> Entry:
+        return Entry(submitted_entry(self._sweep, path))
 
     def baseline(self, task: TaskSpec) -> CheckpointSpec | None:
         return baseline_entry(self._sweep, task)

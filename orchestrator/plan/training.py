@@ -19,6 +19,7 @@ from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.options import as_shown
 from evalsweep.workers.checkpoint.files import stamp
 
+_STATE = "trainer_state.json"
 _EMBEDDING = re.compile(r"(embed_tokens|embed_in|embed_positions|embeddings?|wte|wpe)\.weight$")
 
 
@@ -41,7 +42,8 @@ def record(database: Database, job: Job) -> None:
     row: dict[str, Any] = (vars(known) if known else blank) | {"parameters": _parameters(job)}
     if locations.is_located(checkpoint.path):
         with contextlib.suppress(OSError, InputError, ValueError, AttributeError):  # What was read before then stands.
-            file = locations.file(locations.parse(checkpoint.path) / "trainer_state.json")
+            folder = checkpoint.copy if checkpoint.copy and Path(checkpoint.copy, _STATE).exists() else checkpoint.path
+            file = locations.file(locations.parse(folder) / _STATE)
             if (now := json.dumps(file.commit or stamp(Path(file.path)))) != row["stamp"]:
                 state = json.loads(file.read_bytes())
                 tokens, flops = (_amount(state.get(name)) for name in ("num_input_tokens_seen", "total_flos"))

@@ -113,9 +113,17 @@ class Scheduler:
         if hashed:
             self._hashed.add(job)
 
+    def unreserve(self) -> None:
+        """Puts the jobs that are reserved for busy workers back at the head of the queue, the newest first."""
+        busy = [worker for worker in self._workers if worker.job is not None]
+        self._waiting.extendleft(sorted(worker.next for worker in busy if worker.next is not None))
+        for worker in busy:
+            worker.next = None
+
     def departed(self, number: int) -> None:
         """The worker has no node. Its requests, and the job that was reserved for it, go to others."""
         self.requeue(number)
+        self._hashing.difference_update(self._waiting)  # It may have been hashing one that was then overtaken.
         worker = self._workers[number]
         if worker.next is not None:
             self._hashing.discard(worker.next)
@@ -147,6 +155,8 @@ class Scheduler:
                 self._hashing.discard(job)
                 self._waiting.appendleft(job)
                 return number
+        if job in self._waiting:
+            self._hashing.discard(job)
         return None
 
     def opened(self, job: int, requests: Sequence[range], costs: Costs) -> None:
@@ -188,6 +198,8 @@ class Scheduler:
         if self._open.pop(job, None) is None and job in self._waiting:
             self._waiting.remove(job)
         self._waiting.extendleft(reversed(self._postponed.pop(job, [])))
+        for postponed in (postponed for postponed in self._postponed.values() if job in postponed):
+            postponed.remove(job)
         for worker in self._workers:
             if worker.next == job:
                 worker.next = None
@@ -322,7 +334,7 @@ class Scheduler:
         worker = self._workers[number]
         if worker.next is not None or not worker.usable or not self._waiting:
             return []
-        if self._waiting[0] in self._hashed:
+        if self._waiting[0] in self._hashed or self._waiting[0] in self._hashing:
             worker.next = self._waiting.popleft()
         elif len(self._hashing) < max(MAX_HASHING, self.nodes):
             worker.next = self._waiting.popleft()

@@ -39,6 +39,12 @@ class JobResults:
     """These groups have been sent to the scorer."""
     successor: "JobResults | None" = None
     """If the checkpoint was written again, these are the results of its newer files."""
+    errors: list[InputError] = field(default_factory=list)
+    """They say why it lacks results."""
+
+    def report(self, error: InputError, problems: Problems) -> None:
+        self.errors.append(error)
+        problems.add(error, of_input=False)
 
     @property
     def are_complete(self) -> bool:
@@ -117,7 +123,7 @@ class Recorder:
         try:
             scored: Sealed | Scored = ended.future.result()
         except (CallFailed, InputError) as error:
-            self._problems.add(not_scored(job_results.job, planned.task.name, error, self._process.log), of_input=False)
+            job_results.report(not_scored(job_results.job, planned.task.name, error, self._process.log), self._problems)
             return
         if scored.caveat:
             self._notice(scored.caveat)

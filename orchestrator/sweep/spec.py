@@ -191,7 +191,8 @@ class CheckpointSpec(_CheckpointOptions):
 class Sweep(_CheckpointOptions, _FileOptions, _DialogueOptions):
     """Settings given here are defaults. A checkpoint's entry overrides them, and a task's entry overrides both."""
 
-    checkpoints: Annotated[list[CheckpointSpec], Field(min_length=1)]
+    checkpoints: list[CheckpointSpec] = []
+    """Only a session's sweep may have none."""
     tasks: Annotated[list[TaskSpec], Field(min_length=1)]
     judge: Annotated[CheckpointSpec | None, BeforeValidator(_as_entry)] = None
     """This checkpoint or server judges the answers. It takes none of the settings of the sweep's checkpoints."""
@@ -292,6 +293,12 @@ def checkpoint_entries(sweep: Sweep) -> list[CheckpointSpec]:
     return list(map(_resolved, entries))
 
 
+def submitted_entry(sweep: Sweep, path: str) -> CheckpointSpec:
+    """A checkpoint that is submitted to a session has the sweep's defaults, but is never passed over."""
+    entry = checkpoint_entry(path=path, every=None, last=None, steps=None)
+    return _resolved(entry.model_copy(update=_layered(_CheckpointOptions, sweep, entry)))
+
+
 def judge_entry(sweep: Sweep) -> CheckpointSpec | None:
     if not (entry := sweep.judge):
         return None
@@ -362,6 +369,10 @@ def _layered(kind: type[BaseModel], below: BaseModel, above: BaseModel) -> dict[
     return settings
 
 
+def none_given(kind: str) -> InputError:
+    return InputError(f"no {kind} are given.", f"Name them with -{kind[0]}, or under `{kind}` in a sweep file.")
+
+
 def _explain(error: ValidationError) -> InputError:
     # A misspelt name also makes the right one missing, and is the better thing to point at.
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
@@ -374,7 +385,7 @@ def _explain(error: ValidationError) -> InputError:
         remedy = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(sorted(names))}."
         return InputError(f"unknown setting {place}.", remedy)
     if place in ("checkpoints", "tasks") and (fault["type"] in ("missing", "too_short") or fault["input"] is None):
-        return InputError(f"no {place} are given.", f"Name them with -{place[0]}, or under `{place}` in a sweep file.")
+        return none_given(place)
     if fault["type"] == "missing":
         return InputError(f"{place} is missing.", "Add it to the entry.")
     message = fault["msg"].removeprefix("Value error, ")

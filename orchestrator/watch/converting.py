@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, signature
+from evalsweep.orchestrator.checkpoints.distributed import LIGHTNING
 from evalsweep.orchestrator.checkpoints.layout import CONFIGS, TOKENIZER
 from evalsweep.orchestrator.forks import CallFailed
 from evalsweep.orchestrator.store import copies
@@ -46,7 +47,7 @@ class Converter:
             return checkpoint
         if not (folder := self._folder(checkpoint)).is_dir():
             self._convert(database, checkpoint, folder)
-        return dataclasses.replace(checkpoint, copy=str(folder))
+        return dataclasses.replace(checkpoint, copy=str(folder), is_staged=False)
 
     def _convert(self, database: Database, checkpoint: Checkpoint, folder: Path) -> None:
         self._announce(f"converting {checkpoint.label}")
@@ -63,7 +64,7 @@ class Converter:
 
 
 def _is_to_convert(checkpoint: Checkpoint) -> bool:
-    is_readable = not (checkpoint.copy or checkpoint.is_in_bucket)
+    is_readable = checkpoint.is_staged or not (checkpoint.copy or checkpoint.is_in_bucket)
     return bool(checkpoint.distributed_format and checkpoint.spec.convert and is_readable)
 
 
@@ -87,9 +88,17 @@ class Convert:
             Path(lock.lock_file).unlink(missing_ok=True)
             lock.release()
 
+    @property
+    def _source(self) -> Path:
+        """A session converts the copy that it has secured."""
+        original, copy = Path(self.checkpoint.path), self.checkpoint.copy
+        if not copy:
+            return original
+        return Path(copy, original.name) if self.checkpoint.distributed_format == LIGHTNING else Path(copy)
+
     def _convert(self, draft: Path) -> None:
-        source, before = Path(self.checkpoint.path), signature(self.checkpoint)
-        values = {"src": str(source), "dst": str(draft), "name": source.name}
+        before = signature(self.checkpoint)
+        values = {"src": str(self._source), "dst": str(draft), "name": Path(self.checkpoint.path).name}
         # Split first, so that a path is one argument whatever it holds.
         words = shlex.split(self.checkpoint.spec.convert or "")
         command = [re.sub(r"\{(src|dst|name)\}", lambda match: values[match[1]], word) for word in words]
@@ -115,7 +124,7 @@ class Convert:
         """Most converters write the weights alone. The rest is taken from the nearest folder that has it."""
         source = Path(self.checkpoint.path)
         parents = [folder for folder in source.parents if folder.is_relative_to(self.checkpoint.origin)]
-        folders = (source, source / "huggingface", *parents)
+        folders = (self._source, self._source / "huggingface", *parents)
         configs = next((_files(folder, CONFIGS) for folder in folders if (folder / "config.json").exists()), {})
         tokenizer = next((files for folder in folders if (files := _files(folder, TOKENIZER))), {})
         for name, file in (configs | ({} if _files(draft, TOKENIZER) else tokenizer)).items():

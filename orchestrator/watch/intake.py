@@ -39,6 +39,8 @@ class Admitted:
     is_new: bool = False
     """A checkpoint that was written during the watch goes ahead of the others."""
     replaces: Job | None = None
+    overtakes: bool = False
+    """It also goes ahead of the jobs that are reserved for busy workers."""
 
 
 @dataclass(frozen=True, slots=True)

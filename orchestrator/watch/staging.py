@@ -8,8 +8,9 @@ import shutil
 import uuid
 from pathlib import Path
 
+from evalsweep.orchestrator.checkpoints import distributed
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, absolute
-from evalsweep.orchestrator.checkpoints.searching import holds_weights
+from evalsweep.orchestrator.checkpoints.searching import holds_weights, search
 from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.store import copies, results
 from evalsweep.orchestrator.store.database import Database
@@ -74,23 +75,27 @@ def _link_or_copy(source: Path, target: Path) -> None:
 
 
 def unstage(database: Database, job: Job) -> None:
-    """Removes the job's copy. Its digests pass to the originals, so that a rerun need not read those."""
     if not (job.checkpoint.is_staged and job.checkpoint.copy):
         return None
     if not job.originals:
         return _release_survivor(database, job)
+    return discard_keeping_digests(database, job.checkpoint.copy, job)
+
+
+def discard_keeping_digests(database: Database, folder: str, job: Job) -> None:
+    """Removes the job's copy. Its digests pass to the originals, so that a rerun need not read those."""
     unchanged: dict[File, tuple[Digest, tuple[int, int]]] = {}
     for name, (original, staged_at) in job.originals.items():
         with contextlib.suppress(OSError):
             if name in job.digests and stamp(Path(original.path)) == staged_at:
                 unchanged[original] = job.digests[name], staged_at[:2]
-    discard(database, job.checkpoint.copy)
+    discard(database, folder)
     digests = {}
     for original, (digest, size_and_mtime) in unchanged.items():
         with contextlib.suppress(OSError):
             if (now := stamp(Path(original.path)))[:2] == size_and_mtime == digest.stamp[:2]:
                 digests[original] = dataclasses.replace(digest, stamp=now)
-    return Memory(database).remember_digests(digests)
+    Memory(database).remember_digests(digests)
 
 
 def _release_survivor(database: Database, job: Job) -> None:
@@ -126,9 +131,17 @@ def survivors(database: Database, spec: CheckpointSpec) -> list[Checkpoint]:
         )
         is_staged = copy.run_id is not None
         if is_named and (is_staged or spec.convert) and Path(copy.folder).is_dir() and not has_original(copy):
-            names = spec.model or copy.model, copy.checkpoint, copy.step
-            checkpoints.append(Checkpoint(*names, copy.path, copy.origin, spec, copy=copy.folder, is_staged=is_staged))
+            checkpoints.append(as_checkpoint(copy, spec))
     return checkpoints
+
+
+def as_checkpoint(copy: copies.Copy, spec: CheckpointSpec) -> Checkpoint:
+    saved_as = None
+    if is_staged := copy.run_id is not None:  # A session keeps a distributed checkpoint as it is.
+        saved_as = next((found for _, found in search(Path(copy.folder), 0)), None)
+        saved_as = distributed.LIGHTNING if distributed.is_lightning(Path(copy.path).name) else saved_as
+    names = spec.model or copy.model, copy.checkpoint, copy.step
+    return Checkpoint(*names, copy.path, copy.origin, spec, saved_as, copy.folder, is_staged)
 
 
 def has_original(copy: copies.Copy) -> bool:

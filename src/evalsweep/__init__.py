@@ -12,7 +12,7 @@ repository. This folder links to them, which gives the installer, editors and my
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from evalsweep.orchestrator import InputError, Outcome, Store, Sweep, run
+    from evalsweep.orchestrator import CheckpointOutcome, EvalCallback, InputError, Outcome, Session, Store, Sweep, run
 else:
 
     def __getattr__(name: str) -> Any:
@@ -24,4 +24,4 @@ else:
         return getattr(orchestrator, name)
 
 
-__all__ = ["InputError", "Outcome", "Store", "Sweep", "run"]
+__all__ = ["CheckpointOutcome", "EvalCallback", "InputError", "Outcome", "Session", "Store", "Sweep", "run"]

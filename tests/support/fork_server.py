@@ -103,6 +103,12 @@ def _load_libraries(address):
     gc.freeze()
     gc.enable()
 
+    child.subprocess = as_subprocess(address)
+
+
+def as_subprocess(address):
+    """Returns a stand-in for the module `subprocess`, with which evalsweep's children are forks of the server."""
+
     def start_child(line, **settings):
         *_, module, descriptor = line
         if module != POOL or WITH_RAY not in os.environ:
@@ -110,7 +116,7 @@ def _load_libraries(address):
             line = command(address, module, descriptor, descriptors=settings["pass_fds"])
         return subprocess.Popen(line, **settings)
 
-    child.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": start_child})
+    return SimpleNamespace(**vars(subprocess) | {"Popen": start_child})
 
 
 def _supervise(launcher):

@@ -20,6 +20,8 @@ from typing import Any, BinaryIO
 
 from evalsweep.workers.process.environment import NO_TELEMETRY, collect_garbage_rarely
 
+_FLUSH_SECONDS = 1
+
 
 @dataclass(frozen=True, slots=True)
 class Exited:
@@ -38,7 +40,9 @@ def open_log(log: Path) -> BinaryIO:
 
 
 class Child:
-    def __init__(self, module: str, log: Path, deliver: Callable[[Any], None], env: Mapping[str, str]) -> None:
+    def __init__(self, module: str, log: Path, deliver: Callable[[Any], None], env: Mapping[str, str | None]) -> None:
+        """A variable that is None in `env` is removed."""
+        variables = {**os.environ, **NO_TELEMETRY, **env}
         ours, theirs = Pipe()
         with theirs, open_log(log) as output:
             self._process = subprocess.Popen(
@@ -48,7 +52,7 @@ class Child:
                 stdout=output,
                 stderr=output,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **NO_TELEMETRY, **env},
+                env={name: value for name, value in variables.items() if value is not None},
                 start_new_session=True,
             )
         self._connection = ours
@@ -59,6 +63,11 @@ class Child:
     def send(self, message: object) -> None:
         """Queues the message. It never blocks, however busy the child is."""
         self._outbox.put(message)
+
+    def flush(self) -> None:
+        """Waits a moment for what is queued to be sent, after which it arrives even if this process is killed."""
+        self._outbox.put(sent := threading.Event())
+        sent.wait(_FLUSH_SECONDS)
 
     def close(self, patience: float = 0) -> None:
         """Sends None, which asks the child to end, and after `patience` seconds kills it and what it started."""
@@ -72,7 +81,10 @@ class Child:
     def _write(self) -> None:
         with contextlib.suppress(OSError):
             while (message := self._outbox.get()) is not None:
-                self._connection.send(message)
+                if isinstance(message, threading.Event):
+                    message.set()
+                else:
+                    self._connection.send(message)
             self._connection.send(None)
 
     def _read(self, deliver: Callable[[Any], None]) -> None:

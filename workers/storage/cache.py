@@ -79,9 +79,12 @@ def folder() -> Path:
 
 
 def bound() -> int:
-    text = os.environ.get("EVALSWEEP_CACHE_SIZE") or _DEFAULT_SIZE
+    return parse_size(os.environ.get("EVALSWEEP_CACHE_SIZE") or _DEFAULT_SIZE, "EVALSWEEP_CACHE_SIZE")
+
+
+def parse_size(text: str, setting: str) -> int:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?", text.strip().lower())):
-        raise InputError(f"EVALSWEEP_CACHE_SIZE cannot be '{text}'.", "Give a size such as 500GB.")
+        raise InputError(f"{setting} cannot be '{text}'.", "Give a size such as 500GB.")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 

@@ -48,7 +48,7 @@ def test_graders_tools_and_critics_run_unchanged_and_nothing_is_asked_twice(talk
     picks = [line for line in lines if "Pick" in line["prompt"]]
     assert len({line["prompt"] for line in picks}) == 6
     assert rows["shuffled"]["value"] == sum("A) right" in line["prompt"] for line in picks) / 12 < 1
-    assert "1 unparsed" in user.call("scores", "-t", "*adding").stdout
+    assert "1 unparsed" in user.call("scores", "-t", "*adding", "--long").stdout
     assert talks.run(task=tasks)["requests"]["computed"] == 0
     longer = talks.run("-T", "count=5", task=named("graded"), checkpoint="run/step_1")
     assert longer["requests"]["computed"] == 2 and main_scores(longer) == {"step_1": 0.8}

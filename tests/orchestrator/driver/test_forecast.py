@@ -1,6 +1,5 @@
 """The time left is steady and close to the truth, on simulated sweeps whose real end is known."""
 
-import itertools
 import random
 from dataclasses import dataclass
 
@@ -44,7 +43,9 @@ def simulate(checkpoints, workers=1, start=60, batch_seconds=TICK, swaps=True):
     """Returns for each tick its time, the estimate, and the time that was really left."""
     forecast, left, shown = Forecast(), dict(enumerate(checkpoints)), []
     waiting, ready_at = list(left), {}
-    for now in (TICK * tick for tick in itertools.count()):
+    now = -TICK
+    while True:
+        now += TICK
         for number in [number for number in ready_at if left[number].spent >= left[number].seconds]:
             del left[number], ready_at[number]
         while waiting and len(ready_at) < workers:
