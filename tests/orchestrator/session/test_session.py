@@ -1,4 +1,4 @@
-"""A `Session` in the test's own process, whose other processes are forks of the fork server."""
+"""A `Session` secures, orders, bounds and answers what a trainer submits."""
 
 import errno
 import hashlib
@@ -14,17 +14,8 @@ import pytest
 from evalsweep import InputError, Session, Sweep, run
 from evalsweep.orchestrator.history.rows import run_rows
 from evalsweep.orchestrator.session import environment
-from evalsweep.workers.process import child
 from support import fork_server, races, tiny
 from support.user import DEFINITIONS, count_right_responses, read_trace, scripted, values, wait_for
-
-
-@pytest.fixture(autouse=True)
-def as_the_user(user, monkeypatch):
-    monkeypatch.chdir(user.folder)
-    monkeypatch.setattr(child, "subprocess", fork_server.as_subprocess(fork_server.start()))
-    for name in ("PYTHONPATH", "TEST_OWNER"):
-        monkeypatch.setenv(name, user.env[name])
 
 
 @pytest.fixture
@@ -39,13 +30,6 @@ def sweep(mirror):
 
 def _plain(value):
     return str(value) if isinstance(value, Path) else value
-
-
-@pytest.fixture
-def gate(user):
-    """While this file exists, the scripted engine answers only ten requests."""
-    (gate := user.folder / "gate").touch()
-    return gate
 
 
 def wait_until_held(user):
@@ -274,3 +258,16 @@ def test_process_has_only_its_own_devices_and_none_of_torchruns_variables(monkey
     given = [0, [6, "7"], "6, 7", range(2), "GPU-8f6e-11", "cpu", []]
     visible = [environment.changes(devices)["CUDA_VISIBLE_DEVICES"] for devices in given]
     assert visible == ["0", "6,7", "6,7", "0,1", "GPU-8f6e-11", "", ""]
+
+
+@pytest.mark.vllm
+def test_vllm_stays_up_and_swaps_in_each_checkpoint(user, model, sweep, monkeypatch):
+    monkeypatch.setenv(fork_server.WITH_RAY, "1")
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
+        monkeypatch.setenv(name, value)
+    other = tiny.build_model(user.folder / "math" / "step-2", seed=1)
+    with Session(sweep(settings={"engine": "vllm"})) as session:
+        outcomes = [session.submit(checkpoint).result(600) for checkpoint in (model, other)]
+    assert [(one.engines.starts, one.engines.swaps) for one in outcomes] == [(1, 0), (0, 1)]
+    alone = user.run("-c", other, "-t", "choose", "--engine", "hf")
+    assert values(outcomes[1].scores) == pytest.approx(values(alone["scores"]))
