@@ -14,6 +14,7 @@ import long_context
 import mmlu
 import overhead
 import search
+import session
 import simulation
 import storage
 
@@ -38,6 +39,7 @@ BENCHMARKS = {
     "history": history.queries,
     "search-simulated": search.simulated,
     "race": search.real,
+    "session": session.warm,
     "storage": storage.sweep,
     "simulation": simulation.report,
     "large-cluster": large_cluster.report,

@@ -20,8 +20,9 @@ def is_model(name: str) -> bool:
     return is_single(name) and not _NO_MODEL.search(name)
 
 
-def parts(name: str) -> dict[str, str]:
+def parts(file: str | Path) -> dict[str, str]:
     """Returns a split GGUF's files, or else the one. The keys are ours, so that renaming the files changes no key."""
+    name = Path(file).name
     if not (split := _SPLIT.search(name)):
         return {f"model{Path(name).suffix.lower()}": name}
     ends = [f"-{number:05}-of-{split[1]}" for number in range(1, max(1, int(split[1])) + 1)]

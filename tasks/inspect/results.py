@@ -95,7 +95,7 @@ def _scores(name: str, entry: Any, values: Mapping[int, Any]) -> Iterator[tuple[
     mean = statistics.fmean(numbers) if numbers and len(numbers) == len(values) else math.nan
     by_kind: dict[bool, dict[str, Any]] = defaultdict(dict)
     for key, metric in entry.metrics.items():
-        by_kind[bool(_SPREAD.search(key))][key] = number(metric.value)
+        by_kind[_is_spread(metric)][key] = number(metric.value)
     # The task's own error may allow for samples that come in clusters.
     stderr = by_kind[True].get("stderr")
     if len(numbers) < 2:
@@ -108,6 +108,12 @@ def _scores(name: str, entry: Any, values: Mapping[int, Any]) -> Iterator[tuple[
         is_mean = value is not None and math.isclose(value, mean, abs_tol=1e-12) and _is_of_all(entry.metrics[metric])
         count = len(numbers) if is_mean else None if entry.metrics[metric].group == "grouped" else entry.scored_samples
         yield Score(metric, name, value, stderr if is_mean else None, count, None), is_mean
+
+
+def _is_spread(metric: Any) -> bool:
+    """A metric by groups has its group's name, as `all2` does, so only the metric that it wraps tells what it is."""
+    wrapped = metric.params.get("metric")
+    return bool(_SPREAD.search(wrapped.get("name", "") if isinstance(wrapped, Mapping) else metric.name))
 
 
 def _is_of_all(metric: Any) -> bool:

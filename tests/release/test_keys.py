@@ -149,3 +149,9 @@ def test_key_moves_only_where_tekken_could_be_misread(files, model_type, moves):
     facts = dataclasses.replace(FACTS, misread_tekken=misread_tekken(files, model_type))
     corrections = '"corrections":["tekken"],' if moves else ""
     assert engine_key("hf", facts) == sha256(f'{{{corrections}"dtype":"bfloat16","engine":"hf","revision":1}}')[:32]
+
+
+def test_keys_of_a_judged_dialogue(talks):
+    (row, *_) = talks.run(checkpoint="run/step_1")["scores"]
+    asked = [sha256(" ".join(sorted(line["key"] for line in talks.computed(role))))[:16] for role in ("model", "judge")]
+    assert [row["task_hash"], row["variant"], *asked] == []

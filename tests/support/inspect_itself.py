@@ -36,5 +36,5 @@ def evaluate(task, model, judge=None, **settings):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        redirect(Path(sys.argv[1]), Path(scratch))
+        redirect(Path(sys.argv[1]), Path(scratch), watch_files=False)
         print(json.dumps([evaluate(**run, log_dir=scratch) for run in json.loads(sys.argv[2])]))

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from support import hub
 from support.talks import TOOL_TEMPLATE, main_scores
 from support.user import DEFINITIONS, wait_for
 
@@ -85,6 +86,8 @@ def test_what_cannot_run_is_refused_before_an_engine_starts(talks, user, named):
     assert "Name that model with --judge" in talks.refused(task=named("graded"), judge=None)
     assert "leaves tools out" in talks.refused(task=named("adding"), checkpoint="run/step_1")
     assert "Correct --task-arg" in talks.refused("-T", "cuont=2", task=named("graded"))
-    assert not talks.computed("model")
     listed = json.loads(user.call("tasks", "inspect:gsm", "--format", "json").stdout)
     assert "inspect:gsm8k" in {row["name"] for row in listed}
+    with hub.serving(user):
+        assert "set HF_TOKEN" in talks.refused(task=named("gated"))
+    assert not talks.computed("model")

@@ -9,7 +9,7 @@ import pytest
 
 from support import tiny
 from support.talks import TOOL_TEMPLATE
-from support.user import ROOT, SUPPORT, read_trace
+from support.user import ROOT, SUPPORT, read_trace, scripted
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +37,9 @@ def assert_equal(user, task, theirs, *more):
         assert score == {"C": 1, "I": 0, "N": 0}.get(value, value)
     rows = user.query("scores", "-t", task, *more)
     metrics = {row["metric"]: row["value"] for row in rows} | {"stderr": rows[0]["stderr"]}
-    assert metrics == pytest.approx(theirs["metrics"])
+    # BFCL's standard errors by category are no scores.
+    expected = {name: value for name, value in theirs["metrics"].items() if not name.endswith(("_sterr", "all2"))}
+    assert metrics == pytest.approx(expected)
     return scores
 
 
@@ -82,7 +84,8 @@ def test_tool_calls_on_bfcl(user, roomy_model, shared_data):
     (model / "chat_template.jinja").write_text(TOOL_TEMPLATE)
     categories = {"categories": ["simple_python", "parallel"]}
     task = ("-c", model, "-t", "inspect:bfcl", "-T", f"categories={json.dumps(categories['categories'])}")
-    user.run(*task, "--engine", "scripted", "--engine-arg", "trace=t", "--store", "rehearsal")
+    (user.folder / "says.json").write_text("[]")
+    user.run(*task, *scripted(trace="t", says="says.json"), "--store", "rehearsal")
     shutil.rmtree(user.folder / "rehearsal")
 
     def call(name, **arguments):

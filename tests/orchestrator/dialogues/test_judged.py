@@ -1,14 +1,18 @@
 """Judged sweeps of a user's file, through the command."""
 
+import contextlib
 import json
 import re
 import shutil
 import signal
 import statistics
+import subprocess
+import sys
 
 import pytest
 
 from support import tiny
+from support.servers import Api
 from support.talks import Talks, main_scores, write_rows
 from support.user import finish, wait_for
 
@@ -232,3 +236,44 @@ def test_sweep_file_names_the_judge_as_it_is_spelled_and_staging_passes_over_del
     assert "\n\nno\n\n" in talks.computed("judge")[0]["prompt"]
     shutil.rmtree(talks.checkpoints[0])
     assert len(main_scores(user.run("sweep.yaml", "--judge-gen", "max_gen_toks=99", "--stage", "staged"))) == 3
+
+
+class RatingApi(Api):
+    chat_only = True
+
+    def reply(self, path, body, headers):
+        status, events = super().reply(path, body, headers)
+        if path.endswith("completions") and status == 200 and "[[7]]" in body["messages"][0]["content"]:
+            events.insert(1, {"choices": [{"delta": {"content": " [[8]]"}}]})
+        return status, events
+
+
+def test_hosted_judge_is_asked_once_and_its_key_is_not_stored(talks, user):
+    with contextlib.closing(RatingApi(key="sk-hunter2hunter2")) as server:
+        judge = ("--judge", "big-judge", "--judge-engine-arg", f"url={server.url}")
+        judge += ("--judge-engine-arg", f"api_key={server.key}")
+        verdicts = []
+        for _ in range(2):
+            outcome = talks.run(*judge, judge=None, checkpoint="run/step_1")
+            verdicts.append(sum("[[7]]" in json.dumps(body) for body in server.asked))
+    assert main_scores(outcome) == {"step_1": 8} and outcome["scores"][0]["judge"] == "big-judge"
+    assert verdicts == [12, 12]
+    assert not [file for file in user.store.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+
+
+@pytest.mark.slow
+def test_session_has_each_checkpoint_judged(talks, user):
+    script = """if True:
+        from evalsweep import Session, Sweep
+        engine = {"says": "says.json"}
+        judge = {"path": "judge", "engine": "scripted", "engine_args": engine}
+        with Session(Sweep(tasks="talk.jsonl", judge=judge, engine="scripted", engine_args=engine)) as session:
+            for outcome in (session.submit(f"run/step_{step}").result() for step in (1, 2)):
+                print(outcome.status, outcome.scores[0]["value"], outcome.requests.done, outcome.requests.total)
+    """
+    ended = subprocess.run(
+        [sys.executable, "-c", script], cwd=user.folder, env=user.env, capture_output=True, text=True
+    )
+    again = talks.run("--steps", "1:2")
+    assert ended.stdout.splitlines() == [f"complete {value} 24 24" for value in main_scores(again).values()], ended
+    assert again["requests"]["computed"] == 0

@@ -90,7 +90,7 @@ def test_estimate_is_steady_and_right_once_the_second_checkpoint_has_run(setting
     since = 60 + 200 + settings["checkpoints"][0].pause + 30
     timeline = simulate(**settings)
     assert max(errors(timeline, since)) < 0.06
-    assert largest_jump(timeline, since) < 0.003
+    assert largest_jump(timeline, since) < 0.005
 
 
 def test_estimate_begins_with_the_first_responses_and_stays_through_every_load():

@@ -3,7 +3,7 @@
 import time
 
 from inspect_ai import Task, task
-from inspect_ai.dataset import Sample
+from inspect_ai.dataset import Sample, hf_dataset
 from inspect_ai.model import ChatMessageUser, ContentImage, get_model
 from inspect_ai.scorer import Score, accuracy, choice, includes, model_graded_qa, scorer
 from inspect_ai.solver import generate, multiple_choice, solver, use_tools
@@ -105,3 +105,8 @@ def boxed(kind="docker"):
 def pictured():
     picture = ChatMessageUser(content=[ContentImage(image="data:image/png;base64,AAAA")])
     return Task([Sample([picture], target="cat")], scorer=includes())
+
+
+@task
+def gated():
+    return Task(hf_dataset("tests/gated", split="test"), scorer=includes())
