@@ -154,4 +154,8 @@ def test_key_moves_only_where_tekken_could_be_misread(files, model_type, moves):
 def test_keys_of_a_judged_dialogue(talks):
     (row, *_) = talks.run(checkpoint="run/step_1")["scores"]
     asked = [sha256(" ".join(sorted(line["key"] for line in talks.computed(role))))[:16] for role in ("model", "judge")]
-    assert [row["task_hash"], row["variant"], *asked] == []
+    assert (row["task_hash"], row["variant"]) == (
+        "37c344f1bea9c00293aba66122c84be4",
+        "ed2129b8572ef3d15c7d6b272fc0526d",
+    )
+    assert asked == ["b4beec2738945498", "886ec27f851da6e2"]

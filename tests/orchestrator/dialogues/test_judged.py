@@ -251,7 +251,7 @@ class RatingApi(Api):
 def test_hosted_judge_is_asked_once_and_its_key_is_not_stored(talks, user):
     with contextlib.closing(RatingApi(key="sk-hunter2hunter2")) as server:
         judge = ("--judge", "big-judge", "--judge-engine-arg", f"url={server.url}")
-        judge += ("--judge-engine-arg", f"api_key={server.key}")
+        user.env["OPENAI_API_KEY"] = server.key
         verdicts = []
         for _ in range(2):
             outcome = talks.run(*judge, judge=None, checkpoint="run/step_1")
