@@ -87,6 +87,23 @@ class PrefixTree:
         assert hidden is not None
         return hidden, rows, len(tokens)
 
+    def resume(self, path: list[int], layers: Layers) -> int:
+        """Goes on from keys and values that were kept without their hidden states, which read as NaN.
+
+        Returns how much of the path has those. `cut` it to that length before running anything but its continuation.
+        """
+        assert self._hidden is not None
+        known = shared_length(self.path, path)
+        unknown = self._hidden.new_full((len(path) - known, self._hidden.shape[1]), torch.nan)
+        self.path, self.layers, self._hidden = path, layers, torch.cat([self._hidden[:known], unknown])
+        self.cut(len(path))
+        return known
+
+    def cut(self, length: int) -> None:
+        assert self._hidden is not None
+        self.path, self._hidden = self.path[:length], self._hidden[:length]
+        self.layers = {layer: (key[:, :length], value[:, :length]) for layer, (key, value) in self.layers.items()}
+
     def _group(self, pieces: Sequence[tuple[int, Tensor]]) -> list[tuple[slice, Tensor, Tensor]]:
         """Cuts the new tokens into runs. Each gets the slots that any of its tokens may see, and a mask over them."""
         runs: list[list[tuple[int, Tensor]]] = [[]]
@@ -151,6 +168,10 @@ class Rows:
             for held, new in zip(self._layers[layer], pair, strict=True):
                 held[row, :, :length] = new[:, :length]
                 held[row, :, length:] = 0  # A mask does not hide a NaN that an earlier row left.
+
+    def copy_of(self, row: int) -> Layers:
+        place = row, slice(None), slice(self.lengths[row])
+        return {layer: (keys[place].clone(), values[place].clone()) for layer, (keys, values) in self._layers.items()}
 
     def remove(self, row: int) -> None:
         """Removes a row, and moves the last one into its place."""

@@ -59,17 +59,20 @@ class Transformers(TokenEngine):
         from evalsweep.workers.engines.padded import PaddedBatches
 
         on_cpu = model.device.type == "cpu"
-        rows = self.settings.arguments.get("max_num_seqs", 16 if on_cpu else 128)
+        shrink = self.settings.shrink
         # On a CPU a larger batch is no faster, and its answers would be saved later.
         tokens = self.settings.arguments.get("max_num_batched_tokens", 1024 if on_cpu else 8192)
         self.capacity = 64 * tokens
-        rows, tokens = (max(1, size >> self.settings.shrink) for size in (rows, tokens))
+        tokens = max(1, tokens >> shrink)
         if self._packs is None:
             self._packs = self._check_packing(model)
             self._chunks = not self._packs and tokens < self.settings.window and self._check_chunking(model)
+        # A CPU writes a token in about half the time with 64 rows as with 16, but padding would take that back.
+        rows = self.settings.arguments.get("max_num_seqs", (64 if self._packs else 16) if on_cpu else 128)
+        rows = max(1, rows >> shrink)
         if self._packs:
             model.set_attn_implementation(attention.NAME)
-            self._batches = PackedBatches(model, rows, tokens, self.sink)
+            self._batches = PackedBatches(model, rows, tokens, self.sink, keeps_turns=not shrink)
         else:
             self._batches = PaddedBatches(model, self.settings, rows, tokens, self.sink, chunks=self._chunks)
 

@@ -21,6 +21,11 @@ class Sampler:
         self._chosen: list[int] = []
         self._generator = torch.Generator().manual_seed(sequence.seed)
 
+    @property
+    def read_tokens(self) -> list[int]:
+        """Returns the prompt and as much of the answer as the model has been given, which is all but its last token."""
+        return self.sequence.tokens + self._chosen[:-1]
+
     def advance(self, logits: torch.Tensor) -> int:
         """Chooses the next token, and passes it to the sequence."""
         logits = self._penalise(logits.float())

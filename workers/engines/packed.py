@@ -10,6 +10,7 @@ from evalsweep.workers.engines.attention import PrefixTree, Rows
 from evalsweep.workers.engines.base import Sink
 from evalsweep.workers.engines.logits import Sampler, read_logprobs
 from evalsweep.workers.engines.tokens import Generation, Scoring, TokenSequence
+from evalsweep.workers.engines.turns import KeptTurns, Turn
 from evalsweep.workers.prefixes import shared_length
 
 _LOGITS_AT_ONCE = 1 << 24
@@ -33,7 +34,7 @@ def packing_obstacle(model: Any, window: int) -> str | None:
 
 
 class PackedBatches:
-    def __init__(self, model: Any, rows: int, tokens: int, sink: Sink) -> None:
+    def __init__(self, model: Any, rows: int, tokens: int, sink: Sink, *, keeps_turns: bool = False) -> None:
         self._head = model.get_output_embeddings()
         self._most_rows = rows
         self._most_tokens = tokens
@@ -42,6 +43,9 @@ class PackedBatches:
         self._cache_bytes = torch.cuda.mem_get_info(model.device)[0] // 3 if on_gpu else _CPU_CACHE_BYTES
         self._tree = PrefixTree(model.base_model, 1024 if on_gpu else 128)
         self._rows = Rows(model.base_model)
+        self._turns = KeptTurns(self._cache_bytes // 4) if keeps_turns else None
+        self._resumed_at: int | None = None
+        """While the next prompt goes on from a kept turn, this much of the tree's path is whole."""
         self._scorings: deque[Scoring] = deque()
         self._generations: deque[Generation] = deque()
         self._writing: list[tuple[Sampler, int]] = []
@@ -56,11 +60,15 @@ class PackedBatches:
         self._scorings += sorted(
             (sequence for sequence in sequences if isinstance(sequence, Scoring)), key=lambda sequence: sequence.tokens
         )
-        self._generations += (sequence for sequence in sequences if isinstance(sequence, Generation))
+        for sequence in (sequence for sequence in sequences if isinstance(sequence, Generation)):
+            # A next turn goes first, while its last one is still kept. A prompt that is half read stays ahead of it.
+            is_next_turn = self._turns and self._turns.before(sequence.tokens)
+            self._generations.insert(1 if is_next_turn else len(self._generations), sequence)
 
     @torch.inference_mode()
     def step(self) -> None:
         if self._generations and self._has_room(self._generations[0]):
+            self._resume(self._generations[0].tokens)
             if not self._run_first_chunk(self._generations[0].tokens):
                 self._begin(self._generations.popleft())
         elif self._writing:
@@ -79,6 +87,15 @@ class PackedBatches:
         for row in reversed(range(len(prompts))):
             self._rows.remove(row)
         return totals.tolist()
+
+    def _resume(self, prompt: list[int]) -> None:
+        if self._resumed_at is not None or not self._turns or not (turn := self._turns.before(prompt)):
+            return
+        # The last token is always computed, for its hidden state.
+        kept = shared_length(turn.tokens, prompt[:-1])
+        if kept > shared_length(self._tree.path, prompt):
+            self._turns.remove(turn)
+            self._resumed_at = self._tree.resume(prompt[:kept], turn.layers)
 
     def _run_first_chunk(self, tokens: list[int]) -> bool:
         """Returns False, having done nothing, if what is new of these tokens fits in one step."""
@@ -128,7 +145,8 @@ class PackedBatches:
         if not self._writing:
             return True
         sequences = [sequence, *(sampler.sequence for sampler, _ in self._writing)]
-        token_bytes = sum(tensor[:, 0].nbytes for pair in self._tree.layers.values() for tensor in pair)
+        tensors = (tensor for pair in self._tree.layers.values() for tensor in pair)
+        token_bytes = sum(len(tensor) * tensor.shape[2] * tensor.itemsize for tensor in tensors)
         width = max(len(other.tokens) + other.sampling.max_tokens for other in sequences)
         return len(sequences) <= self._most_rows and len(sequences) * width * token_bytes <= self._cache_bytes
 
@@ -141,6 +159,9 @@ class PackedBatches:
     def _begin(self, sequence: Generation) -> None:
         sampler = Sampler(sequence)
         self._writing.append((sampler, sampler.advance(self._head(self._add_row(sequence.tokens)))))
+        if self._resumed_at is not None:
+            self._tree.cut(self._resumed_at)
+            self._resumed_at = None
         self._drop_finished()
 
     def _write(self) -> None:
@@ -153,7 +174,11 @@ class PackedBatches:
 
     def _drop_finished(self) -> None:
         for row in reversed(range(len(self._writing))):
-            if self._writing[row][0].sequence.done:
+            sampler, _ = self._writing[row]
+            if (sequence := sampler.sequence).done:
+                # An answer that ends at a stop string is of a fixed prompt, and has no next turn.
+                if self._turns and not sequence.sampling.stop and len(sampler.read_tokens) == self._rows.lengths[row]:
+                    self._turns.add(Turn(sampler.read_tokens, len(sequence.tokens), self._rows.copy_of(row)))
                 self._rows.remove(row)
                 self._writing[row] = self._writing[-1]
                 self._writing.pop()

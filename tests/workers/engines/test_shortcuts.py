@@ -62,6 +62,23 @@ def test_answers_that_end_at_different_times_share_a_batch_with_choices(fast, mo
     same(ask(*fast, requests), ask(*plain(model), requests))
 
 
+def test_next_turn_computes_only_what_is_new_and_leaves_other_requests_right(model):
+    engine, sink = load(model, 512, max_num_batched_tokens=32, max_num_seqs=3)
+    prompts = [text(20, 0) + text(40, seed) for seed in range(1, 6)]
+    for added in (0, 5, 70, 5):
+        prompts = [prompt + text(added, seed) for seed, prompt in enumerate(prompts, 10)]
+        requests = [Request("generate_until", prompt, sampling=Sampling(4)) for prompt in prompts]
+        before = sink.tokens
+        same(answers := ask(engine, sink, requests), ask(*plain(model), requests))
+        assert not added or sink.tokens - before <= 5 * (added + 20)
+        others = [
+            Request("loglikelihood_rolling", prompts[-1]),
+            Request("generate_until", prompts[-1][:50], sampling=Sampling(2, ("#",))),
+        ]
+        same(ask(engine, sink, others), ask(*plain(model), others))
+        prompts = [prompt + answer.text for prompt, answer in zip(prompts, answers, strict=True)]
+
+
 def test_long_prompt_shows_progress_before_its_answer(fast, model):
     for engine, sink in (fast, plain(model)):
         sink.signs_of_life = 0
