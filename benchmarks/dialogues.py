@@ -35,12 +35,15 @@ def _task_arguments(folder):
     return "-T", f"questions={folder / 'questions.jsonl'}", "-T", "judged=false"
 
 
-def parts_at_a_tie(checkpoint, ours, theirs):
-    """Tells whether two conversations part where the model's two best tokens are within rounding of each other."""
+def parts_harmlessly(checkpoint, ours, theirs):
+    """Tells whether two conversations part at a near tie, or where the budget has cut a character in two."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     turn = next(place for place, pair in enumerate(zip(ours, theirs, strict=True)) if pair[0] != pair[1])
+    if ours[turn]["content"] == theirs[turn]["content"].rstrip("\N{REPLACEMENT CHARACTER}"):
+        print(f"An answer of {checkpoint.name} ends within a character, which only Inspect marks.")
+        return True
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     prompt = tokenizer.apply_chat_template(ours[:turn], add_generation_prompt=True)["input_ids"]
     answers = [tokenizer.encode(side[turn]["content"], add_special_tokens=False) for side in (ours, theirs)]
@@ -80,7 +83,7 @@ def _compare(folder, checkpoints):
         conversations = Store(folder / "store").samples(checkpoint=f"blend@{step}")["conversation"].to_pylist()
         for mine, theirs in zip(map(json.loads, conversations), of_inspect, strict=True):
             alike += mine == theirs
-            if mine != theirs and not parts_at_a_tie(checkpoints[step], mine, theirs):
+            if mine != theirs and not parts_harmlessly(checkpoints[step], mine, theirs):
                 sys.exit(f"The answers of blend@{step} differ from Inspect's:\n{mine}\n{theirs}")
     total = sum(seconds for seconds, _ in runs)
     print(f"{total / ours.seconds:.2f} times faster than {total:.0f} s; {alike} conversations are alike", flush=True)
