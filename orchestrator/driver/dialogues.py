@@ -114,7 +114,8 @@ class Dialogues:
         """It has the dialogues whose next pass needs each job's engine."""
         self._serving: dict[Job, _Serving] = {}
         self._visits: dict[Job, JobState] = {}
-        self._given_up: set[Job] = set()
+        self._given_up: dict[Job, JobState] = {}
+        self.most_waiting = _MOST_WAITING
 
     @property
     def are_unfinished(self) -> bool:
@@ -151,7 +152,7 @@ class Dialogues:
                 if waiting[0].owner.stage is Stage.SCORING:
                     yield Due(job, waiting[0].owner)
             elif job not in self._visits or self._visits[job].stage in (Stage.SCORING, Stage.DONE):
-                is_pressing = len({dialogue.owner for dialogue in waiting}) >= _MOST_WAITING
+                is_pressing = len({dialogue.owner for dialogue in waiting}) >= self.most_waiting
                 if is_pressing or not self._scheduler.has_queue:
                     yield Due(job, is_pressing=is_pressing)
 
@@ -173,9 +174,18 @@ class Dialogues:
         """If the job was given up, so is every dialogue that needs it. Its own error tells why."""
         serving = self._serving.pop(state.job) if self.desk(state) else None
         if state.is_given_up:
-            self._given_up.add(state.job)
+            self._given_up[state.job] = state
             for dialogue in (*(serving.running if serving else ()), *self._waiting.pop(state.job, ())):
-                self._abandon(dialogue)
+                self._abandon_for(dialogue, state)
+
+    def retry_partners(self) -> None:
+        """Gives a judge or a baseline that was given up another chance, since its fault may have passed."""
+        self._given_up = {job: state for job, state in self._given_up.items() if not state.is_partner}
+
+    def _abandon_for(self, dialogue: Dialogue, given_up: JobState) -> None:
+        if dialogue.owner is not given_up:
+            dialogue.owner.results.errors += given_up.results.errors
+        self._abandon(dialogue)
 
     def abandon_all(self) -> None:
         for dialogue in list(self._unended()):
@@ -226,8 +236,8 @@ class Dialogues:
 
     def _await(self, dialogue: Dialogue, role: Role) -> None:
         dialogue.role = role
-        if dialogue.job(role) in self._given_up:
-            self._abandon(dialogue)
+        if given_up := self._given_up.get(dialogue.job(role)):
+            self._abandon_for(dialogue, given_up)
         else:
             self._waiting[dialogue.job(role)].append(dialogue)
 

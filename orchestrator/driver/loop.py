@@ -320,6 +320,8 @@ class Driver:
     def admit(self, admitted: Admitted) -> JobState:
         job = admitted.job
         state = self.jobs.admit(job, admitted.replaces)
+        if admitted.is_new:
+            self._dialogues.retry_partners()
         if self._steering:
             self._steering.admitted(state)
         else:
@@ -331,7 +333,15 @@ class Driver:
         if admitted.overtakes:
             self._scheduler.unreserve()
         self._scheduler.add(state.number, hashed=job.hashed and not job.layout.in_bucket, first=admitted.is_new)
+        # Work that has begun is not overtaken, or a steady stream of checkpoints would keep a judge from ever running.
+        for other in self.jobs.at(Stage.WAITING) if admitted.is_new else ():
+            if other.is_partner or other.was_opened:
+                self._scheduler.promote(other.number)
         return state
+
+    def judge_after(self, checkpoints: int) -> None:
+        """Has a judge go ahead of the other jobs when this many checkpoints wait for it."""
+        self._dialogues.most_waiting = checkpoints
 
     def give_up(self, state: JobState, error: InputError) -> None:
         """Ends a job that is still waiting for its turn."""

@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 import statistics
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from operator import itemgetter
 
 from evalsweep.orchestrator.history import inference, intervals, series
@@ -31,10 +31,13 @@ class Ranking:
     """It is 1 where a higher value is better, and -1 where a lower one is."""
 
 
-def rank(database: Database, wanted: Filter, alpha: float) -> Ranking:
+def rank(database: Database, wanted: Filter, alpha: float, paths: Container[str] | None = None) -> Ranking:
+    """With `paths`, only the checkpoints at those are ranked."""
     check_settings(alpha)
     notices: list[str] = []
-    rows = _ranked_scores(database, wanted, notices)
+    rows = [row for row in _ranked_scores(database, wanted, notices) if paths is None or row["path"] in paths]
+    if not rows:
+        raise InputError("no scores match.", "`evalsweep scores` lists them.")
     names = series.Names(rows)
     measures = _one_variant_each(rows, names, notices)
     if not wanted.tasks:

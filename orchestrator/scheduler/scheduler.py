@@ -113,6 +113,12 @@ class Scheduler:
         if hashed:
             self._hashed.add(job)
 
+    def promote(self, job: int) -> None:
+        """Moves the job to the head of the queue, if it is in it."""
+        if job in self._waiting:
+            self._waiting.remove(job)
+            self._waiting.appendleft(job)
+
     def unreserve(self) -> None:
         """Puts the jobs that are reserved for busy workers back at the head of the queue, the newest first."""
         busy = [worker for worker in self._workers if worker.job is not None]

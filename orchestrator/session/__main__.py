@@ -78,7 +78,7 @@ class SessionRun(Run):
         self._drive(candidates, None)
 
     def _start_intake(self, candidates: list[Candidate], run_id: int, driver: Driver) -> Supply:
-        self._ledger = Ledger(run_id, self._spec, self._selection)
+        self._ledger = Ledger(run_id, self._spec, self._selection, self._begin.start_step)
         parts = self._database, driver, self._selection, self._problems, self._display, self._events.put
         reception = Reception(
             Surroundings(self._begin, *parts, self._intake_planner, self._reply),

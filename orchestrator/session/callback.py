@@ -14,6 +14,7 @@ from typing import Any
 from accelerate.utils import broadcast_object_list
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerCallback
 
+from evalsweep.orchestrator.checkpoints.locations import absolute
 from evalsweep.orchestrator.outcome import CheckpointOutcome
 from evalsweep.orchestrator.session import environment
 from evalsweep.orchestrator.session.client import Session, logger
@@ -80,7 +81,7 @@ class EvalCallback(TrainerCallback):  # type: ignore[misc]
             if self._session:  # An earlier training has raised.
                 self._session, earlier = None, self._session
                 earlier.close(wait=False)
-            self._folder = Path(args.output_dir).absolute()
+            self._folder = Path(str(absolute(args.output_dir)))
             self._late_scores = LateScores(handler)
             self._arrived: SimpleQueue[CheckpointOutcome] = SimpleQueue()
             self._futures: list[futures.Future[CheckpointOutcome]] = []
@@ -88,9 +89,8 @@ class EvalCallback(TrainerCallback):  # type: ignore[misc]
             if args.save_strategy == "no":
                 raise InputError("the trainer saves no checkpoints.", "Set its `save_strategy`.")
             best = self._folder / "best" if self._keep_best is True else self._keep_best or None
-            self._session = Session(
-                self._sweep, self._store, keep_best=best, on_outcome=self._arrived.put, **self._settings
-            )
+            settings = self._settings | {"keep_best": best, "start_step": state.global_step}
+            self._session = Session(self._sweep, self._store, on_outcome=self._arrived.put, **settings)
             # The last trainer may have died between saving this one and submitting it.
             if (resumed := self._folder / f"checkpoint-{state.global_step}").is_dir() and state.global_step:
                 self._futures.append(self._session.submit(resumed))
@@ -122,7 +122,7 @@ class EvalCallback(TrainerCallback):  # type: ignore[misc]
         with _never_failing():
             if unfinished := sum(not future.done() for future in self._futures):
                 print(f"evalsweep: waiting for the scores of {unfinished} checkpoint(s).", file=sys.stderr)
-            if patience is None or not futures.wait(self._futures, patience).not_done:
+            if session.finish(patience):
                 self._session = None
                 session.close()
             else:
@@ -132,8 +132,8 @@ class EvalCallback(TrainerCallback):  # type: ignore[misc]
     def _report(self, args: Any, state: Any, control: Any, given: dict[str, Any]) -> None:
         while not self._arrived.empty():
             outcome = self._arrived.get()
-            # What an earlier session left may be of another training, or of steps that this one has gone back on.
-            if Path(outcome.path).parent != self._folder or outcome.step is None or outcome.step > state.global_step:
+            # What an earlier session left may be of another training.
+            if Path(outcome.path).parent != self._folder or outcome.step is None:
                 continue
             self.outcomes[outcome.step] = outcome
             scores = {outcome.step: outcome.scores}

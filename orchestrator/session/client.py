@@ -1,6 +1,7 @@
 """Defines `Session`. This code runs in the trainer's process, and so does as little as it can."""
 
 import atexit
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -8,6 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
@@ -50,6 +52,7 @@ class Session:
         keep_best: str | os.PathLike[str] | None = None,
         regression_margin: float | None = None,
         rank_by: str | Sequence[str] = (),
+        start_step: int | None = None,
         on_outcome: Callable[[CheckpointOutcome], object] | None = None,
     ) -> None:
         """Raises `InputError` for a task or a setting that is wrong.
@@ -62,6 +65,8 @@ class Session:
         - With `regression_margin`, an outcome's `regression` says if it is significantly worse than an earlier
           checkpoint, by more than this.
         - `rank_by` names the tasks by whose mean these two judge. By default it is all.
+        - `start_step` is the step that training begins or resumes at. These two then pass over what an earlier training
+          in the same folder submitted beyond it.
         - `on_outcome` is called with each checkpoint's outcome, on another thread. It also gets those that an earlier
           session left undone, which have no future.
         """
@@ -80,6 +85,7 @@ class Session:
             (rank_by,) if isinstance(rank_by, str) else tuple(rank_by),
             regression_margin,
         )
+        self._start_step = start_step
         self._on_outcome = on_outcome
         self._numbers = itertools.count()
         self._lock = threading.RLock()
@@ -108,8 +114,7 @@ class Session:
             if self._is_closed:
                 raise InputError("the session is closed.", "Submit within its `with` block, or begin another.")
             try:
-                if self._run.ended.done() and not self._run.was_stopped:
-                    self._run = self._start()
+                self._restart_if_failed()
                 if self._run.ended.done():
                     raise InputError(f"{path} is not evaluated, since the session was stopped.", "Begin another.")
                 self._run.submit(self._secured(os.fspath(path)), future)
@@ -118,21 +123,38 @@ class Session:
                 future.set_exception(error)
         return future
 
+    def finish(self, timeout: float | None = None) -> bool:
+        """Takes no more checkpoints, and waits up to `timeout` seconds. Returns whether all are done."""
+        self._run.refuse_own_thread()
+        with self._lock:
+            if not self._is_closed and self._run.unanswered:
+                with contextlib.suppress(InputError):
+                    self._restart_if_failed()
+            self._is_closed = True
+        self._run.child.send(messages.Finish())
+        return not futures.wait([self._run.ended], timeout).not_done
+
     def close(self, *, wait: bool = True) -> Outcome:
         """Ends the session, and returns the outcome of its run as a whole.
 
         Without `wait` it stops at once. What is unfinished is then kept for the next session, or for `evalsweep run`.
         """
-        with self._lock:
-            self._is_closed = True
+        self._run.refuse_own_thread()
         atexit.unregister(self._close_at_exit)
         try:
             if wait:
-                self._run.child.send(messages.Finish())
-                self._run.ended.result()
+                self.finish()
         finally:  # Ctrl-C may cut the wait short.
+            self._is_closed = True
             self._run.child.close(_STOP_SECONDS)
         return self._run.ended.result()
+
+    def _restart_if_failed(self) -> None:
+        if (failed := self._run).ended.done() and not failed.was_stopped:
+            self._start_step = None  # The first process has already forgotten the earlier training.
+            self._run = self._start()
+            for submitted in failed.unanswered:
+                self._run.child.send(dataclasses.replace(submitted, number=None))
 
     def _close_at_exit(self) -> None:
         """A script that ends by itself gets its scores. One that has raised must not hold its allocation for them."""
@@ -140,7 +162,7 @@ class Session:
             self.close(wait=not hasattr(sys, "last_value"))
 
     def _start(self) -> "_Run":
-        begin = messages.Begin(self._sweep, self._store, new_log(self._store), *self._settings)
+        begin = messages.Begin(self._sweep, self._store, new_log(self._store), *self._settings, self._start_step)
         run = _Run(begin, self._environment, self._on_outcome)
         try:
             run.ready.result()
@@ -180,7 +202,10 @@ class _Run:
         """It is done when the process has ended, and every submission's future is done."""
         self._log = begin.log
         self._on_outcome = on_outcome
-        self._waiting: dict[int, tuple[str, Future[CheckpointOutcome]]] = {}
+        self._waiting: dict[int | None, tuple[messages.Submitted, Future[CheckpointOutcome]]] = {}
+        self.unanswered: list[messages.Submitted] = []
+        """It ended before it had done these."""
+        self._thread: threading.Thread | None = None
         self._last_word: Outcome | InputError | None = None
         self._has_exited = False
         self._lock = threading.Lock()
@@ -192,18 +217,26 @@ class _Run:
         """Tells whether a signal or `evalsweep cancel` has ended it."""
         return isinstance(self._last_word, Outcome) and self._last_word.status == "interrupted"
 
+    def refuse_own_thread(self) -> None:
+        """The thread that calls the user's callbacks is the one that a wait for the end depends on."""
+        if threading.current_thread() is self._thread:
+            raise InputError("a session cannot be ended from its own callback.", "Set a flag there, for your loop.")
+
     def announce(self, folder: str) -> None:
         self.child.send(messages.Securing(folder))
 
     def submit(self, submitted: messages.Submitted, future: Future[CheckpointOutcome]) -> None:
         with self._lock:
             if self._has_exited:
+                if submitted.checkpoint and submitted.checkpoint.copy:
+                    securing.remove(Path(submitted.checkpoint.copy))
                 raise InputError(f"{submitted.path} came just as the session's process ended.", "Submit it again.")
-            self._waiting[submitted.number] = submitted.path, future
+            self._waiting[submitted.number] = submitted, future
         self.child.send(submitted)
         self.child.flush()  # The trainer may be killed the moment after.
 
     def _receive(self, message: object) -> None:
+        self._thread = threading.current_thread()
         match message:
             case messages.Ready(known_paths):
                 self.ready.set_result(known_paths)
@@ -231,10 +264,11 @@ class _Run:
             self.ready.set_exception(outcome if isinstance(outcome, InputError) else InputError("it was interrupted."))
         if isinstance(outcome, InputError):
             outcome = Outcome(problems=[str(outcome)])
-        for path, future in self._waiting.values():
-            cause = f"the session ended before {path} was done.\nThe next session does the rest."
+        for submitted, future in self._waiting.values():
+            self.unanswered.append(submitted)
+            cause = f"the session ended before {submitted.path} was done.\nThe next session does the rest."
             problems = [cause, *([] if self.was_stopped else outcome.problems[-1:])]
-            future.set_result(CheckpointOutcome("interrupted", problems=problems, path=path))
+            future.set_result(CheckpointOutcome("interrupted", problems=problems, path=submitted.path))
         self._waiting.clear()
         self.ended.set_result(outcome)
 

@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
 from evalsweep.tasks.errors import InputError
@@ -26,22 +28,46 @@ def _is_ours(folder: Path) -> bool:
     return not folder.exists() or (folder.is_dir() and ((folder / RECORD).exists() or not any(folder.iterdir())))
 
 
-def offer(folder: Path, checkpoint: Checkpoint, value: float, sign: int, measure: object) -> bool:
-    """Returns whether the folder has the checkpoint now. It gets it unless it has one as good by the same `measure`."""
-    assert checkpoint.copy
-    record = {"path": checkpoint.path, "step": checkpoint.step, "value": value, "measure": measure}
-    with contextlib.suppress(OSError, ValueError, LookupError):
-        kept = json.loads((folder / RECORD).read_bytes())
-        if kept["measure"] == measure and sign * (value - kept["value"]) <= 0:
-            return bool(kept == record)
+@dataclass(frozen=True, slots=True)
+class Offer:
+    checkpoint: Checkpoint
+    value: float
+    sign: int
+    """It is 1 where a higher value is better, and -1 where a lower one is."""
+    measure: object
+    """It says what the value is of. A kept value of anything else does not count."""
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return {
+            "path": self.checkpoint.path,
+            "step": self.checkpoint.step,
+            "value": self.value,
+            "measure": self.measure,
+        }
+
+    def beats(self, kept: dict[str, Any]) -> bool:
+        return bool(kept["measure"] != self.measure or self.sign * (self.value - kept["value"]) > 0)
+
+
+def read(folder: Path) -> dict[str, Any] | None:
+    """Returns the record of the checkpoint that the folder has, if it has one."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        record = json.loads((folder / RECORD).read_bytes())
+        return {name: record[name] for name in ("path", "step", "value", "measure")}
+    return None
+
+
+def replace(folder: Path, offer: Offer) -> None:
+    assert offer.checkpoint.copy
     if not _is_ours(folder):
         raise FileExistsError(0, "it has other files")
     draft, old = (folder.with_name(f".{folder.name}.evalsweep-{end}") for end in ("draft", "old"))
     shutil.rmtree(draft, ignore_errors=True)
     try:
-        shutil.copytree(checkpoint.copy, draft, copy_function=_link_or_copy)
+        shutil.copytree(offer.checkpoint.copy, draft, copy_function=_link_or_copy)
         (draft / RECORD).unlink(missing_ok=True)
-        (draft / RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        (draft / RECORD).write_text(json.dumps(offer.record, indent=2) + "\n")
         if folder.exists():
             shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)
@@ -49,7 +75,6 @@ def offer(folder: Path, checkpoint: Checkpoint, value: float, sign: int, measure
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     shutil.rmtree(old, ignore_errors=True)
-    return True
 
 
 def _link_or_copy(source: str, target: str) -> None:

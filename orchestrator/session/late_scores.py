@@ -10,6 +10,7 @@ from typing import Any
 
 from evalsweep.orchestrator.history import scores, series
 from evalsweep.orchestrator.outcome import CheckpointOutcome
+from evalsweep.orchestrator.session import lineage
 from evalsweep.orchestrator.session.client import logger
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.store.filter import Filter
@@ -66,11 +67,13 @@ def headline(rows: Sequence[Row]) -> str:
 
 def stored_before(store: Path, outcome: CheckpointOutcome, last: int) -> dict[int, list[Row]]:
     """Returns by step the scores like this outcome's that the store has of the same training, up to the `last`."""
+    assert outcome.model
     variants, engine = [row["variant"] for row in outcome.scores], outcome.scores[0]["engine_key"]
     wanted = Filter([outcome.model], engines=[engine], variants=sorted(set(variants)), steps=(0, last))
     by_step = defaultdict(list)
     with contextlib.closing(Database(store)) as database:
+        paths = lineage.read(database, outcome.model)
         for row in scores.read(database, wanted):
-            if row["path"] == str(Path(outcome.path).with_name(f"checkpoint-{row['step']}")):
+            if row["path"] in paths:
                 by_step[row["step"]].append(row)
     return by_step

@@ -21,6 +21,7 @@ class Begin:
     keep_best: Path | None
     rank_by: tuple[str, ...]
     regression_margin: float | None
+    start_step: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +33,8 @@ class Securing:
 
 @dataclass(frozen=True, slots=True)
 class Submitted:
-    number: int
+    number: int | None
+    """One that is sent again, since the last process died and may not have recorded it, has none."""
     path: str
     checkpoint: Checkpoint | None = None
     """One on a disk has been named and secured. One on the hub or in a bucket is yet to be looked for."""

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -33,6 +34,8 @@ from evalsweep.workers.messages import Notice
 
 _DISK_SECONDS = 2
 _SHARE_OF_DISK = 0.25
+_MOST_UNJUDGED = 2
+"""A checkpoint that waits for a judge holds its copy, and its trainer waits for its scores."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +76,7 @@ class Reception:
         self._answerer = Answerer(run.settings, run.reply, lambda text: run.deliver(Notice(text)))
         self._answering = ThreadPoolExecutor(1)
         run.driver.on_turn = self._attend
+        run.driver.judge_after(_MOST_UNJUDGED)
         threading.Thread(target=self._plan_all, daemon=True).start()
         self._take(ledger.leftovers(run.database))
 
@@ -103,12 +107,14 @@ class Reception:
         match message:
             case messages.Securing():
                 self._ledger.announced(message)
-            case messages.Submitted():
-                submission = self._ledger.enter(database, message)
-                if submission.checkpoint and submission.checkpoint.origin not in self._origins:
-                    self._origins.add(origin := submission.checkpoint.origin)
-                    self._take(self._ledger.leftovers(database, origin))
-                self._take([submission])
+            case messages.Submitted(number, _, checkpoint):
+                if checkpoint and checkpoint.origin not in self._origins:
+                    self._origins.add(checkpoint.origin)
+                    self._take(self._ledger.leftovers(database, checkpoint.origin))
+                copy = checkpoint and checkpoint.copy
+                is_known = copy and (any(one.copy == copy for one in self._held) or not Path(copy).is_dir())
+                if number is not None or not is_known:
+                    self._take([self._ledger.enter(database, message)])
             case messages.Finish():
                 self._is_finishing = True
                 if self._run.settings.sweep.watch:
@@ -175,7 +181,9 @@ class Reception:
         submission.is_answered = True
         if not (keeps_copy and submission.copy):
             self._held.remove(submission)
-        self._answering.submit(self._answerer.answer, submission, keeps_copy=keeps_copy)
+        model = submission.state.job.checkpoint.model if submission.state else None
+        lineage = set(self._ledger.lineage.of(self._run.database, model)) if model else set()
+        self._answering.submit(self._answerer.answer, submission, lineage, keeps_copy=keeps_copy)
 
     def _bound_disk(self) -> None:
         """Drops the oldest waiting checkpoints until the others fit. The newest always stays."""

@@ -12,6 +12,7 @@ from evalsweep.orchestrator.driver.jobs import JobState
 from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.plan.selection import Selection, renamed
 from evalsweep.orchestrator.session import messages, securing
+from evalsweep.orchestrator.session.lineage import Lineage
 from evalsweep.orchestrator.store import copies, runs, sightings
 from evalsweep.orchestrator.store.database import Database
 from evalsweep.orchestrator.watch import staging
@@ -32,6 +33,8 @@ class Submission:
     state: JobState | None = None
     is_answered: bool = False
     is_dropped: bool = False
+    is_abandoned: bool = False
+    """It was left by a training that has since been started over, or taken back to an earlier step."""
     submitted_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -61,7 +64,8 @@ class Submission:
 
 
 class Ledger:
-    def __init__(self, run_id: int, spec: Mapping[str, Any], selection: Selection) -> None:
+    def __init__(self, run_id: int, spec: Mapping[str, Any], selection: Selection, start_step: int | None) -> None:
+        self.lineage = Lineage(start_step)
         self._run_id = run_id
         self._spec = spec
         self._selection = selection
@@ -84,6 +88,8 @@ class Ledger:
             copies.add(database, checkpoint.copy, checkpoint, self._run_id, wanted)
         if seen := job.checkpoint if job else checkpoint:
             sightings.see(database, self._run_id, [seen])
+            if not submission.is_abandoned:
+                self.lineage.add(database, seen)
 
     def leftovers(self, database: Database, origin: str | None = None) -> list[Submission]:
         """Takes over what dead sessions left: those of the same sweep, or else those of the training run `origin`."""
@@ -97,7 +103,8 @@ class Ledger:
                 if copy.origin == origin if origin else run and run.spec == self._spec:
                     checkpoint = staging.as_checkpoint(copy, self._selection.submitted(copy.path).spec)
                     copies.add(database, copy.folder, checkpoint, self._run_id, copy.wanted)
-                    taken.append(Submission(None, copy.path, checkpoint))
+                    is_abandoned = copy.path not in self.lineage.of(database, checkpoint.model)
+                    taken.append(Submission(None, copy.path, checkpoint, is_abandoned=is_abandoned))
         return taken
 
     def close(self, database: Database, unread: Iterable[object]) -> None:
@@ -105,7 +112,7 @@ class Ledger:
         for message in unread:
             if isinstance(message, messages.Securing):
                 self.announced(message)
-            elif isinstance(message, messages.Submitted):
+            elif isinstance(message, messages.Submitted) and message.number is not None:
                 self.enter(database, message)
         for folder in self._announced:
             for suffix in ("", ".draft"):

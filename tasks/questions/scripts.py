@@ -19,6 +19,9 @@ from evalsweep.tasks.questions.tables import Row, read_rows
 _IDS = ("questionid", "id", "uid", "uuid", "promptid", "index", "idx")
 _PAIR = re.compile(r"(?:output|response|answer|completion)([12ab])")
 _LABELS = ("label", "winner", "preference", "preferred", "better")
+# A file of a model's outputs often has the right answers beside them.
+_WRITTEN = ("baseline", "response", "completion", "prediction", "generation", "output", "choices", "messages")
+_RIGHT = ("reference", "references", "answers", "answer", "target", "gold", "solution")
 _FIRST, _SECOND = ("1", "a", "modela"), ("2", "b", "modelb")
 
 
@@ -70,10 +73,12 @@ def read(reading: Reading, rows: Sequence[Row] | None = None) -> Scripts:
     layout = layout_of(file, rows, reading.columns)
     docs = [_script(f"{file}, {row.where},", row, layout, keeps_history=reading.keeps_history) for row in rows]
     if reading.references:
-        for doc, answers in zip(docs, _answers_in(Path(reading.references), file, rows, docs), strict=True):
+        for doc, answers in zip(
+            docs, _answers_in(Path(reading.references), _RIGHT + _WRITTEN, file, rows, docs), strict=True
+        ):
             doc["references"] = [[answer] for answer in answers] if answers else doc["references"]
     if reading.baseline:
-        pairs = zip(rows, docs, _answers_in(Path(reading.baseline), file, rows, docs), strict=True)
+        pairs = zip(rows, docs, _answers_in(Path(reading.baseline), _WRITTEN + _RIGHT, file, rows, docs), strict=True)
         kept = [(row, doc | {"baseline": answers}) for row, doc, answers in pairs if answers]
         if len(kept) < len(rows):
             notices.append(
@@ -153,8 +158,13 @@ def _texts(where: str, cell: Any, turns: int) -> list[str]:
     return texts
 
 
-def _answers_in(path: Path, questions: Path, rows: Sequence[Row], docs: Sequence[Any]) -> list[list[str] | None]:
-    """Returns each question's answers from another file, in which they are found by an id or by the question's text."""
+def _answers_in(
+    path: Path, holders: Sequence[str], questions: Path, rows: Sequence[Row], docs: Sequence[Any]
+) -> list[list[str] | None]:
+    """Returns each question's answers from another file, in which they are found by an id or by the question's text.
+
+    They are in the first of the columns `holders` that it has.
+    """
     others = read_rows(path, None, {}, lambda _: None)
     names = {normalised(name): name for name in cells.names(others)}
     shared = {normalised(name): name for name in cells.names(rows) if normalised(name) in names}
@@ -164,7 +174,6 @@ def _answers_in(path: Path, questions: Path, rows: Sequence[Row], docs: Sequence
             f"{path} has no column by which to tell the question of {questions.name} that a row answers.",
             "Give both files an `id` column.",
         )
-    holders = ("choices", "answers", "answer", "output", "response", "completion", "reference", "baseline", "messages")
     if not (holder := next((names[name] for name in holders if name in names), None)):
         raise InputError(f"{path} has no column of answers that is known by its name.", "Call it `answer`.")
     by_link: dict[str, Row] = {}

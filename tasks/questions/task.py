@@ -80,7 +80,9 @@ def _existing(flag: str, name: str | None) -> str | None:
 def _judging(path: Path, docs: list[dict[str, Any]], settings: DialogueSettings) -> str:
     if settings.judging == "labels":
         return "labels"
-    lacking = sum(not any(doc["references"]) for doc in docs)
+    # An earlier turn's reference may only be a conversation's history, and then the question itself has none.
+    needed = slice(None) if settings.judging == "grade" else slice(-1, None)
+    lacking = sum(not any(doc["references"][needed]) for doc in docs)
     has_baseline = bool(settings.baseline) or "baseline" in docs[0]
     if not settings.has_judge:
         if settings.judging or settings.baseline:

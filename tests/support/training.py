@@ -11,7 +11,8 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 from evalsweep import EvalCallback
-from support.user import read_trace, wait_for
+from evalsweep.orchestrator.history.rows import run_rows
+from support.user import wait_for
 
 
 class Tracker(TrainerCallback):
@@ -46,7 +47,7 @@ class WatchedTrainer(Trainer):
         if self.plan.get("is_slow") and self.args.should_save:
             wait_for(lambda: all(future.done() for future in self.evaluation._futures))
         if self.state.global_step == self.plan.get("dies_at"):
-            wait_for(lambda: len(read_trace(Path("trace"))) == 10)
+            wait_for(lambda: run_rows(Path(".evalsweep").absolute())[0]["requests"]["done"] == 10)
             os.kill(os.getpid(), signal.SIGKILL)
         return super().training_step(*arguments, **more)
 

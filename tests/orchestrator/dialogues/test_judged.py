@@ -6,8 +6,6 @@ import re
 import shutil
 import signal
 import statistics
-import subprocess
-import sys
 
 import pytest
 
@@ -261,19 +259,13 @@ def test_hosted_judge_is_asked_once_and_its_key_is_not_stored(talks, user):
     assert not [file for file in user.store.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
 
 
-@pytest.mark.slow
-def test_session_has_each_checkpoint_judged(talks, user):
-    script = """if True:
-        from evalsweep import Session, Sweep
-        engine = {"says": "says.json"}
-        judge = {"path": "judge", "engine": "scripted", "engine_args": engine}
-        with Session(Sweep(tasks="talk.jsonl", judge=judge, engine="scripted", engine_args=engine)) as session:
-            for outcome in (session.submit(f"run/step_{step}").result() for step in (1, 2)):
-                print(outcome.status, outcome.scores[0]["value"], outcome.requests.done, outcome.requests.total)
-    """
-    ended = subprocess.run(
-        [sys.executable, "-c", script], cwd=user.folder, env=user.env, capture_output=True, text=True
-    )
-    again = talks.run("--steps", "1:2")
-    assert ended.stdout.splitlines() == [f"complete {value} 24 24" for value in main_scores(again).values()], ended
-    assert again["requests"]["computed"] == 0
+def test_open_last_turn_is_rated_and_each_flag_takes_its_own_column_of_a_file(talks, user):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello!"}]
+    write_rows(user.folder / "chat.jsonl", [{"messages": [*turns, {"role": "user", "content": "Write a poem."}]}])
+    rated = talks.run(checkpoint="run/step_1", task="chat.jsonl")
+    assert {row["metric"] for row in rated["scores"]} == {"rating", "rating_turn_1", "rating_turn_2"}
+    write_rows(user.folder / "facts.jsonl", [{"id": 1, "question": "Why?"}])
+    write_rows(user.folder / "theirs.jsonl", [{"id": 1, "answer": "the truth", "response": "a guess"}])
+    for flag, taken, left in (("--baseline", "a guess", "the truth"), ("--references", "the truth", "a guess")):
+        talks.run(flag, "theirs.jsonl", checkpoint="run/step_1", task="facts.jsonl")
+        assert taken in (prompt := talks.computed("judge")[-1]["prompt"]) and left not in prompt

@@ -58,14 +58,17 @@ def stored(user, *flags):
 
 
 def test_every_rotated_checkpoint_reaches_the_trackers_at_its_own_step(user, model, evaluation, monkeypatch, capsys):
-    from mlflow import MlflowClient
+    from mlflow import MlflowClient, end_run
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     from support.training import train
 
     monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", "board")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{user.folder}/mlflow.db")
-    trainer = train(model, evaluation | {"engine": "hf"}, arguments={"report_to": ["tensorboard", "mlflow"]})
+    try:
+        trainer = train(model, evaluation | {"engine": "hf"}, arguments={"report_to": ["tensorboard", "mlflow"]})
+    finally:
+        end_run()  # At exit it would end it in a new database, in the working folder.
     assert [path.name for path in (user.folder / "math").glob("[c_.]*")] == ["checkpoint-6"]
     alone = user.run("-c", "proof", "-t", "choose", "--engine", "hf", "--store", "other")
     assert values(user.query("scores"), "step", "fingerprint") == values(alone["scores"], "step", "fingerprint")
@@ -130,6 +133,29 @@ def test_training_stops_after_two_regressions_and_the_best_is_kept(user, model, 
     assert "stopping the training, since math@6 has 0." in caplog.text
     kept, best = (user.folder / path / "model.safetensors" for path in ("math/best", "proof/checkpoint-4"))
     assert kept.read_bytes() == best.read_bytes() and not (user.folder / "math" / "checkpoint-4").exists()
+
+
+def test_training_afresh_in_the_same_folder_is_not_held_against_the_earlier_one(user, model, regressing):
+    from support.training import train
+
+    earlier = regressing | {"arguments": {"max_steps": 4, "output_dir": "proof/../math"}, "skills": [0.9, 0.9]}
+    (user.folder / "proof").mkdir()
+    assert sorted(train(model, **earlier).evaluation.outcomes) == [2, 4]
+    shutil.rmtree(user.folder / "math" / "checkpoint-4")
+    later = regressing | {"arguments": {"max_steps": 16, "save_steps": 5}, "skills": [0.3] * 8}
+    trainer = train(model, **later)
+    assert trainer.state.global_step == 16 and not any(one.regression for one in trainer.evaluation.outcomes.values())
+    assert json.loads((user.folder / "math" / "best" / "evalsweep-best.json").read_text())["step"] >= 5
+
+
+def test_training_ends_in_time_while_the_last_scores_go_on(user, model, evaluation, gate, caplog):
+    from support.training import train
+
+    trainer = train(model, evaluation | {"engine_args": {"gate": str(gate)}, "wait_at_end": 0.1})
+    assert "the last scores will reach only the store" in caplog.text
+    gate.unlink()
+    trainer.evaluation._session.close()
+    assert sorted(stored(user)) == [2, 4, 6]
 
 
 @pytest.mark.slow

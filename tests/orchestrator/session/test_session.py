@@ -271,3 +271,50 @@ def test_vllm_stays_up_and_swaps_in_each_checkpoint(user, model, sweep, monkeypa
     assert [(one.engines.starts, one.engines.swaps) for one in outcomes] == [(1, 0), (0, 1)]
     alone = user.run("-c", other, "-t", "choose", "--engine", "hf")
     assert values(outcomes[1].scores) == pytest.approx(values(alone["scores"]))
+
+
+def judged(talks, **engine_args):
+    says = {"says": str(talks.user.folder / "says.json")}
+    judge = {"path": "judge", "engine": "scripted", "engine_args": says}
+    return Sweep(tasks="talk.jsonl", judge=judge, engine="scripted", engine_args=says | engine_args)
+
+
+def test_judge_that_fails_for_one_checkpoint_is_tried_again_for_the_next(user, talks):
+    with Session(judged(talks)) as session:
+        first = session.submit("run/step_1").result(60)
+        (user.folder / "judge").rename("away")
+        unjudged = session.submit("run/step_2").result(60)
+        (user.folder / "away").rename("judge")
+        last = session.submit("run/step_3").result(60)
+    assert (first.requests.done, first.requests.total, first.scores[0]["judge"]) == (24, 24, "judge")
+    assert unjudged.status == "incomplete" and "judge" in unjudged.problems[0] and last.status == "complete"
+    again = talks.run("--steps", 1)
+    assert values(again["scores"]) == values(first.scores) and again["requests"]["computed"] == 0
+
+
+def test_judge_has_its_turn_though_checkpoints_keep_coming(user, talks, roomy_model):
+    with Session(judged(talks, delay=0.1), max_disk=0) as session:
+        futures = []
+        while not any(future.done() and future.result().scores for future in futures):
+            futures.append(hand_in(session, roomy_model, user.folder, len(futures) + 1))
+            wait_for(lambda: run_rows(user.store)[0]["requests"]["total"] >= 24 * len(futures))
+            assert len(copies_left(user.folder)) <= 8
+        session.close(wait=False)
+
+
+def test_submission_that_a_dying_process_never_read_is_done_by_the_next(user, model, sweep):
+    outcomes = []
+    with Session(sweep(), on_outcome=outcomes.append) as session:
+        os.kill(driver := run_rows(user.store)[0]["pid"], signal.SIGSTOP)
+        future = hand_in(session, model, user.folder, 1)
+        os.kill(driver, signal.SIGKILL)
+        assert future.result(60).status == "interrupted"
+        wait_for(session._run.ended.done)
+    assert [(outcome.step, outcome.status) for outcome in outcomes] == [(1, "complete")]
+    assert not copies_left(user.folder)
+
+
+def test_session_cannot_be_ended_from_its_own_callback(user, model, sweep, caplog):
+    with Session(sweep(), on_outcome=lambda _: session.close()) as session:
+        assert session.submit(model).result(60).status == "complete"
+    assert "cannot be ended from its own callback" in caplog.text
