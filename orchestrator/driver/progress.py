@@ -145,7 +145,7 @@ class Progress:
 
     def _update_forecast(self, jobs: Sequence[JobState], workers: list[dict[str, Any]]) -> None:
         workers_of = Counter(worker["checkpoint"] for worker in workers)
-        left = {}
+        left: dict[int, Work] = {}
         for state in (state for state in jobs if not state.has_ended):
             if state.is_visit or state.is_partner or (work := self._whole_work(state.job)) is None:
                 left.clear()

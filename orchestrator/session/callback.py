@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from accelerate.utils import broadcast_object_list
+from tqdm import tqdm
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerCallback
 
 from evalsweep.orchestrator.checkpoints.locations import absolute
@@ -79,8 +80,8 @@ class EvalCallback(TrainerCallback):  # type: ignore[misc]
             return
         with _never_failing():
             if self._session:  # An earlier training has raised.
-                self._session, earlier = None, self._session
-                earlier.close(wait=False)
+                self._session.close(wait=False)
+            self._session = None
             self._folder = Path(str(absolute(args.output_dir)))
             self._late_scores = LateScores(handler)
             self._arrived: SimpleQueue[CheckpointOutcome] = SimpleQueue()
@@ -89,7 +90,7 @@ class EvalCallback(TrainerCallback):  # type: ignore[misc]
             if args.save_strategy == "no":
                 raise InputError("the trainer saves no checkpoints.", "Set its `save_strategy`.")
             best = self._folder / "best" if self._keep_best is True else self._keep_best or None
-            settings = self._settings | {"keep_best": best, "start_step": state.global_step}
+            settings: dict[str, Any] = self._settings | {"keep_best": best, "start_step": state.global_step}
             self._session = Session(self._sweep, self._store, on_outcome=self._arrived.put, **settings)
             # The last trainer may have died between saving this one and submitting it.
             if (resumed := self._folder / f"checkpoint-{state.global_step}").is_dir() and state.global_step:
@@ -121,7 +122,7 @@ class EvalCallback(TrainerCallback):  # type: ignore[misc]
             patience = args.ddp_timeout / 2
         with _never_failing():
             if unfinished := sum(not future.done() for future in self._futures):
-                print(f"evalsweep: waiting for the scores of {unfinished} checkpoint(s).", file=sys.stderr)
+                tqdm.write(f"evalsweep: waiting for the scores of {unfinished} checkpoint(s).", file=sys.stderr)
             if session.finish(patience):
                 self._session = None
                 session.close()
@@ -143,7 +144,7 @@ class EvalCallback(TrainerCallback):  # type: ignore[misc]
             for step, rows in sorted(scores.items()):
                 self._late_scores.log(step, rows, args, state, copy.copy(control), given)
             if outcome.scores:
-                print(f"evalsweep: step {outcome.step}: {headline(outcome.scores)}", file=sys.stderr)
+                tqdm.write(f"evalsweep: step {outcome.step}: {headline(outcome.scores)}", file=sys.stderr)
 
     def _reasons_to_stop(self) -> list[str]:
         if not self._patience:

@@ -159,3 +159,20 @@ def test_keys_of_a_judged_dialogue(talks):
         "ed2129b8572ef3d15c7d6b272fc0526d",
     )
     assert asked == ["b4beec2738945498", "886ec27f851da6e2"]
+
+
+INSPECT_TASK = """from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+from inspect_ai.scorer import model_graded_qa
+@task
+def graded():
+    return Task([Sample("Say 1.", target="1")], scorer=model_graded_qa())
+"""
+
+
+@pytest.mark.slow
+def test_variant_of_an_inspect_task(talks, user):
+    """Its task hash also has the version of Inspect."""
+    (user.folder / "mine.py").write_text(INSPECT_TASK)
+    (row, *_) = talks.run(checkpoint="run/step_1", task="inspect:mine.py@graded")["scores"]
+    assert row["variant"] == "X"
