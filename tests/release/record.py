@@ -31,11 +31,12 @@ SWEEP = {
         *({"name": name, **ANSWER} for name in ("aime25", "math500", "gpqa:diamond", "gpqa:main", "gpqa:extended")),
         {"name": "written.csv", **ANSWER},
         {"name": "choices.jsonl", "fewshot": 1},
+        {"name": "chats.jsonl", **ANSWER},
     ],
 }
 QUERIES = [
     ["scores", "--all"],
-    ["samples", "-t", "choose,write,written.csv"],
+    ["samples", "-t", "choose,write,written.csv,chats"],
     ["compare", "run@1", "run@2"],
     ["best", "-m", "run", "-t", "choose"],
     ["status"],
@@ -43,7 +44,7 @@ QUERIES = [
     ["gc"],
     ["sql", "SELECT * FROM scores"],
 ]
-# It runs in the release and in today's code, so it uses only what both have.
+# It runs in the release that is recorded, and in all later code.
 DESCRIBE = """
 import inspect, json
 from typer.main import get_command
@@ -55,6 +56,8 @@ def parameters(function):
 
 functions = {"run": api.run, "Store": api.Store, "Sweep.load": api.Sweep.load}
 functions |= {f"Store.{name}": value for name, value in vars(api.Store).items() if callable(value) and name[0] != "_"}
+functions |= {"Session": api.Session, "EvalCallback": api.EvalCallback}
+functions |= {f"Session.{name}": getattr(api.Session, name) for name in ("submit", "finish", "close")}
 store = api.Store(".evalsweep")
 tables = [store.scores(model="run"), store.samples(task="choose"), store.compare("run@1", "run@2"), store.runs()]
 tables += [store.best(model="run", task="choose"), store.sql("SELECT * FROM scores")]
@@ -86,6 +89,7 @@ def write_users_folder():
         "data/Maxwell-Jia/AIME_2024/default/train.jsonl": [{"Problem": f"{n}+0?", "Answer": n} for n in (7, 8)],
         "data/math-ai/aime25/default/test.jsonl": [{"problem": f"{n}+0?", "answer": f"0{n}"} for n in (70, 80)],
         "data/HuggingFaceH4/MATH-500/default/test.jsonl": [{"problem": f"{n}/1?", "answer": f"{n}"} for n in (3, 4)],
+        "chats.jsonl": [{"turns": [f"{n}+1?", "Again?"], "answer": n + 1} for n in range(2)],
         "choices.jsonl": [{"question": f"{n}+1?", "options": [n, n + 1], "answer": "B"} for n in range(3)],
     }
     for name, rows in files.items():

@@ -175,4 +175,4 @@ def test_variant_of_an_inspect_task(talks, user):
     """Its task hash also has the version of Inspect."""
     (user.folder / "mine.py").write_text(INSPECT_TASK)
     (row, *_) = talks.run(checkpoint="run/step_1", task="inspect:mine.py@graded")["scores"]
-    assert row["variant"] == "X"
+    assert row["variant"] == "4431b5d2f6a1764be23f2686c76f7f78"
