@@ -108,4 +108,4 @@ def test_tool_calls_on_bfcl(user, roomy_model, shared_data):
     (theirs,) = inspect_itself(
         user, shared_data, {"task": "inspect_evals/bfcl", "model": model, "task_args": categories}
     )
-    assert assert_equal(user, "inspect:bfcl", theirs) == [1, 0, 0, 0, 1]
+    assert assert_equal(user, "inspect:bfcl", theirs) == [1, 1, 0, 0, 0]  # The parallel call comes first.
