@@ -6,13 +6,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from evalsweep.orchestrator.text import printable
+from evalsweep.orchestrator.text import printable, without_colour
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.redaction import redact
 from evalsweep.workers.process.child import open_log
 
 _OWN_LINE = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d evalsweep: ")
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _LONGEST_LINE = 1 << 20
 
 
@@ -46,7 +45,7 @@ class RunLog:
                 if not (is_final or line.endswith(b"\n") or len(line) == _LONGEST_LINE):
                     return
                 self._offset += len(line)
-                text = _COLOUR.sub("", line.decode(errors="backslashreplace")).strip("\r\n")
+                text = without_colour(line.decode(errors="backslashreplace")).strip("\r\n")
                 # A progress bar draws itself again after each carriage return.
                 yield from (printable(part.expandtabs()) for part in text.split("\r"))
 

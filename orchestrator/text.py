@@ -10,6 +10,11 @@ from evalsweep.tasks.options import BUDGETS, DEFAULT_BUDGET
 
 _ENDING = re.compile(r"^\D*$|(?<![a-z])(final|last|latest|best)(?![a-z])", re.IGNORECASE)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text)
 
 
 def printable(text: str) -> str:

@@ -94,6 +94,13 @@ def user(prepared_store, tmp_path, mirror):
         yield user
 
 
+@pytest.fixture
+def gate(user):
+    """While this file exists, the scripted engine answers only ten requests."""
+    (gate := user.folder / "gate").touch()
+    return gate
+
+
 @pytest.fixture(scope="session")
 def finished(prepared_store, tmp_path_factory, model, mirror):
     """Sweeps two checkpoints on the hf engine. Gives the arguments, outcome and user, for reading only."""

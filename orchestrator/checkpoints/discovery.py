@@ -12,7 +12,7 @@ from pathlib import Path
 from evalsweep.orchestrator.checkpoints import distributed, hub, hub_gguf, locations, numbering, searching, single_files
 from evalsweep.orchestrator.checkpoints.locations import BucketPath, Location
 from evalsweep.orchestrator.checkpoints.locations import absolute as absolute
-from evalsweep.orchestrator.checkpoints.naming import GENERIC, Namer, Names, on_disk_or
+from evalsweep.orchestrator.checkpoints.naming import GENERIC, Namer, Names, on_disk_or, saved_step
 from evalsweep.orchestrator.sweep.spec import CheckpointSpec
 from evalsweep.orchestrator.text import label, listed
 from evalsweep.tasks.errors import InputError
@@ -126,6 +126,13 @@ def discover_one(spec: CheckpointSpec, known: Collection[str]) -> Checkpoint:
     if found[1:]:
         raise InputError(f"{spec.path} holds {len(found):,} checkpoints.", f"Submit each, such as {found[0].path}.")
     return found[0]
+
+
+def with_saved_step(checkpoint: Checkpoint) -> Checkpoint:
+    """A final save has no step in its name. It gets one only after it has been picked as the newest."""
+    if checkpoint.step is not None or checkpoint.kind != "folder" or not locations.is_located(checkpoint.path):
+        return checkpoint
+    return dataclasses.replace(checkpoint, step=saved_step(locations.parse(checkpoint.path)))
 
 
 def _is_label(text: str) -> bool:
@@ -248,7 +255,7 @@ def signature(checkpoint: Checkpoint) -> list[tuple[str, int, int]]:
     """
     if not checkpoint.copy and isinstance(folder := locations.parse(checkpoint.folder), BucketPath):
         is_single = checkpoint.kind in ("gguf", "irpa")
-        own = single_files.parts(Path(checkpoint.path).name).values()
+        own = single_files.parts(checkpoint.path).values()
         parts = (path for path in folder.iterdir() if (path.name in own if is_single else _PART.search(path.name)))
         objects = (path.file().object for path in parts if path.is_file())
         return [(f"{found.address} {found.version}", found.size, found.modified_ns) for found in objects if found]
@@ -258,7 +265,7 @@ def signature(checkpoint: Checkpoint) -> list[tuple[str, int, int]]:
     if checkpoint.distributed_format == distributed.LIGHTNING and not checkpoint.copy:
         paths = [root]
     elif checkpoint.kind in ("gguf", "irpa"):
-        paths = [root / name for name in single_files.parts(Path(checkpoint.path).name).values()]
+        paths = [root / name for name in single_files.parts(checkpoint.path).values()]
     for path in paths if root.is_absolute() else ():
         with contextlib.suppress(OSError):
             if _PART.search(path.name):

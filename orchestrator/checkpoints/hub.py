@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from evalsweep.orchestrator.checkpoints import hub_gguf
+from evalsweep.orchestrator.checkpoints import hub_errors, hub_gguf
 from evalsweep.orchestrator.store.memory import Memory
 from evalsweep.orchestrator.text import listed
 from evalsweep.tasks.errors import InputError, summarise
@@ -51,10 +51,9 @@ def _snapshot(repo: str, revision: str, first: str) -> Path:
                 return File(name, repo, revision).download().parent
         return File(first, repo, revision).download().parent  # This fails again, with the error that is reported.
     except errors.GatedRepoError:
-        remedy = f"Accept its terms at https://huggingface.co/{repo} and set HF_TOKEN."
-        raise InputError(f"the model {repo} is gated.", remedy) from None
+        raise hub_errors.gated(repo) from None
     except errors.RevisionNotFoundError:
-        raise InputError(f"{repo} has no revision '{revision}'.", "Name a branch, tag or commit of it.") from None
+        raise hub_errors.no_revision(repo, revision) from None
     except Exception as error:
         if isinstance(error, errors.RemoteEntryNotFoundError) and first == "config.json":
             _refuse_ggufs(repo, revision)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from evalsweep.orchestrator.checkpoints import single_files
+from evalsweep.orchestrator.checkpoints import hub_errors, single_files
 from evalsweep.orchestrator.checkpoints.naming import GENERIC, Names
 from evalsweep.orchestrator.durable import durably
 from evalsweep.tasks.errors import InputError, summarise
@@ -84,7 +84,7 @@ def files(path: str) -> dict[str, File]:
     named = reference(path)
     assert named
     listing = list_files(named.repo, named.revision)
-    parts = {name: _beside(named.wanted, part) for name, part in single_files.parts(Path(named.wanted).name).items()}
+    parts = {name: _beside(named.wanted, part) for name, part in single_files.parts(named.wanted).items()}
     if missing := [part for part in parts.values() if part not in listing.names]:
         raise InputError(f"{path} is incomplete: {missing[0]} is missing.", "Name another file or revision.")
     return {name: File(part, named.repo, listing.commit) for name, part in parts.items()}
@@ -108,10 +108,9 @@ def _ask(repo: str, revision: str, _minute: int) -> Listing | InputError:
     try:
         info = HfApi().model_info(repo, revision=revision, timeout=30)
     except errors.GatedRepoError:
-        remedy = f"Accept its terms at https://huggingface.co/{repo} and set HF_TOKEN."
-        return InputError(f"the model {repo} is gated.", remedy)
+        return hub_errors.gated(repo)
     except errors.RevisionNotFoundError:
-        return InputError(f"{repo} has no revision '{revision}'.", "Name a branch, tag or commit of it.")
+        return hub_errors.no_revision(repo, revision)
     except Exception as error:
         fault = f"{repo} is not a folder here, and could not be listed on the hub ({summarise(error)})."
         with contextlib.suppress(OSError, ValueError):

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator.checkpoints import adapters, hub_gguf, locations, single_files
@@ -169,7 +168,7 @@ def _without_folder(checkpoint: Checkpoint, hub: Hub, *, trust_remote_code: bool
 def _parts(checkpoint: Checkpoint, folder: str) -> dict[str, File]:
     if not locations.is_located(checkpoint.path):
         return hub_gguf.files(checkpoint.path)
-    names = single_files.parts(Path(checkpoint.path).name)
+    names = single_files.parts(checkpoint.path)
     parts = {name: locations.parse(folder) / part for name, part in names.items()}
     if missing := [path.name for path in parts.values() if not path.exists()]:
         raise InputError(f"{checkpoint.path} is incomplete: {missing[0]} is missing.", UNFINISHED)

@@ -138,6 +138,12 @@ def is_within(path: Location, folder: Location) -> bool:
     return path == folder or folder in path.parents
 
 
+def is_named_by(path: str, entry: Location) -> bool:
+    """Tells whether a path, which may be gone, is or lies within what an entry's folder or glob names."""
+    patterns = (str(entry), f"{entry}/*")
+    return Path(path).is_relative_to(str(entry)) or any(fnmatch.fnmatch(path, pattern) for pattern in patterns)
+
+
 def matches(pattern: Location) -> list[Location]:
     if isinstance(pattern, BucketPath):
         return list(pattern.matches())

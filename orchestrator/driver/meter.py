@@ -25,11 +25,14 @@ class Meter:
     """This many of its requests are known. A dialogue's become known one by one."""
     done: int = 0
     failed: int = 0
-    tokens_computed: int = 0
     tokens_unshared: int = 0
     outcome: Outcome = field(default_factory=Outcome)
     """It has this job's part of the run's counts and times."""
     readings: deque[_Reading] = field(default_factory=deque)
+
+    @property
+    def tokens_computed(self) -> int:
+        return self.outcome.tokens.computed
 
     def take_reading(self) -> None:
         now = time.monotonic()

@@ -116,7 +116,6 @@ class Progress:
             outcome.tokens.answered += meter.tokens_left - tokens_left
         self._spent(meter, "computing", output.seconds)
         meter.done += answered
-        meter.tokens_computed += output.tokens
         self.failed(meter, len(output.failures), tokens_left)
         meter.take_reading()
 

@@ -18,6 +18,7 @@ from evalsweep.orchestrator.outcome import Wait
 from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.scheduler.recovery import MemoryPlan
 from evalsweep.orchestrator.scheduler.scheduler import Scheduler
+from evalsweep.orchestrator.text import without_colour
 from evalsweep.workers import messages
 
 _TAIL_BYTES = 1 << 20
@@ -160,7 +161,7 @@ class WorkerStates:
         try:
             with log.open("rb") as stream:
                 stream.seek(max(0, stream.seek(0, os.SEEK_END) - _TAIL_BYTES))
-                text = re.sub(r"\x1b\[[\d;]*m", "", stream.read().decode(errors="replace"))
+                text = without_colour(stream.read().decode(errors="replace"))
         except OSError:
             return []
         return [match[2][:200] for match in line_of_worker.finditer(text)][-_TAIL_LINES:]

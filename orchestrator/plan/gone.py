@@ -1,14 +1,13 @@
 """Finds the checkpoints that have been deleted since they answered a dialogue, so that another judge can score them."""
 
 import dataclasses
-import fnmatch
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, absolute
 from evalsweep.orchestrator.checkpoints.layout import Layout
+from evalsweep.orchestrator.checkpoints.locations import is_named_by
 from evalsweep.orchestrator.checkpoints.searching import holds_weights
 from evalsweep.orchestrator.plan.dialogues import DialoguePlanner
 from evalsweep.orchestrator.plan.engine_choice import EngineChoice
@@ -25,12 +24,10 @@ from evalsweep.workers.engines.base import Settings
 
 def checkpoints(database: Database, spec: CheckpointSpec, tasks: Sequence[str]) -> list[Checkpoint]:
     """Returns the entry's checkpoints that are gone, and have a result for one of these tasks."""
-    named = str(absolute(spec.path))
+    entry = absolute(spec.path)
     found = {}
     for row in results.with_answers(database, tasks):
-        is_named = Path(row.path).is_relative_to(named) or any(
-            fnmatch.fnmatch(row.path, pattern) for pattern in (named, f"{named}/*")
-        )
+        is_named = is_named_by(row.path, entry)
         if is_named and spec.model in (None, row.model) and not holds_weights(row.path):
             origin = os.path.dirname(row.path)  # noqa: PTH120
             found[row.model, row.checkpoint] = Checkpoint(row.model, row.checkpoint, row.step, row.path, origin, spec)

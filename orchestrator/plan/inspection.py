@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable
 
 from evalsweep.orchestrator.checkpoints import distributed
+from evalsweep.orchestrator.checkpoints.discovery import with_saved_step
 from evalsweep.orchestrator.checkpoints.headers import GgufTokenizer, Header
 from evalsweep.orchestrator.checkpoints.hub import Hub
 from evalsweep.orchestrator.checkpoints.layout import find_layout
-from evalsweep.orchestrator.plan import precision, training
+from evalsweep.orchestrator.plan import precision
 from evalsweep.orchestrator.plan.engine_choice import check_kind, window_of
 from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.plan.limits import Limits
@@ -43,7 +44,7 @@ class Inspector:
 
     def inspect(self, candidate: Candidate) -> Job:
         """Returns the checkpoint's job, or raises `InputError` if it cannot be run."""
-        checkpoint, arguments = training.with_saved_step(candidate.checkpoint), candidate.arguments
+        checkpoint, arguments = with_saved_step(candidate.checkpoint), candidate.arguments
         if checkpoint.distributed_format and (not checkpoint.copy or checkpoint.is_staged):
             raise distributed.needs_converting(checkpoint.path, checkpoint.distributed_format)
         check_kind(checkpoint)

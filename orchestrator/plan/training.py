@@ -1,7 +1,6 @@
 """Records how far into its training a checkpoint is, by the Trainer's `trainer_state.json`, and if it has diverged."""
 
 import contextlib
-import dataclasses
 import json
 import math
 import re
@@ -10,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from evalsweep.orchestrator.checkpoints import locations
-from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
-from evalsweep.orchestrator.checkpoints.naming import saved_step
 from evalsweep.orchestrator.plan.jobs import Job, PlannedResult
 from evalsweep.orchestrator.store import training
 from evalsweep.orchestrator.store.database import Database
@@ -21,13 +18,6 @@ from evalsweep.workers.checkpoint.files import stamp
 
 _STATE = "trainer_state.json"
 _EMBEDDING = re.compile(r"(embed_tokens|embed_in|embed_positions|embeddings?|wte|wpe)\.weight$")
-
-
-def with_saved_step(checkpoint: Checkpoint) -> Checkpoint:
-    """A final save has no step in its name. It gets one only now, so that it is still picked as the newest."""
-    if checkpoint.step is not None or checkpoint.kind != "folder" or not locations.is_located(checkpoint.path):
-        return checkpoint
-    return dataclasses.replace(checkpoint, step=saved_step(locations.parse(checkpoint.path)))
 
 
 def record(database: Database, job: Job) -> None:

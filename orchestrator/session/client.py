@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Self
 
 from evalsweep.orchestrator.checkpoints import distributed
-from evalsweep.orchestrator.checkpoints.discovery import absolute, discover_one, hub_reference
+from evalsweep.orchestrator.checkpoints.discovery import absolute, discover_one, hub_reference, with_saved_step
 from evalsweep.orchestrator.checkpoints.hub_gguf import reference as gguf_reference
-from evalsweep.orchestrator.checkpoints.naming import saved_step
 from evalsweep.orchestrator.outcome import CheckpointOutcome, Outcome
 from evalsweep.orchestrator.session import environment, keeping, messages, securing
 from evalsweep.orchestrator.store import new_log, store_folder
@@ -181,8 +180,7 @@ class Session:
         checkpoint = discover_one(spec, [known for known in self._known_paths if known.startswith(neighbours)])
         if checkpoint.distributed_format and not spec.convert:
             raise distributed.needs_converting(checkpoint.path, checkpoint.distributed_format)
-        if checkpoint.step is None:
-            checkpoint = dataclasses.replace(checkpoint, step=saved_step(Path(checkpoint.path)))
+        checkpoint = with_saved_step(checkpoint)
         self._known_paths.add(checkpoint.path)
         checkpoint, stamps = securing.secure(checkpoint, self._sweep.stage, self._store, self._run.announce)
         return messages.Submitted(number, path, checkpoint, stamps)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint
 from evalsweep.orchestrator.outcome import CheckpointOutcome, Outcome
+from evalsweep.orchestrator.session.securing import Stamps
 from evalsweep.orchestrator.sweep.spec import Sweep
 from evalsweep.tasks.errors import InputError
-from evalsweep.workers.checkpoint.files import Stamp
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class Submitted:
     path: str
     checkpoint: Checkpoint | None = None
     """One on a disk has been named and secured. One on the hub or in a bucket is yet to be looked for."""
-    stamps: dict[str, tuple[Stamp, Stamp]] = field(default_factory=dict)
+    stamps: Stamps = field(default_factory=dict)
     """For each secured file's path, it has the original's stamp and its own."""
 
 

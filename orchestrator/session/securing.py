@@ -67,7 +67,7 @@ def _files(checkpoint: Checkpoint, source: Path) -> list[Path]:
     if checkpoint.distributed_format:
         return [path for path in source.rglob("*") if path.is_file()]
     paths = [*source.iterdir(), *source.glob("additional_chat_templates/*")]
-    own = single_files.parts(Path(checkpoint.path).name).values() if checkpoint.kind != "folder" else None
+    own = single_files.parts(checkpoint.path).values() if checkpoint.kind != "folder" else None
     weights = [path for path in paths if (path.name in own if own else _WEIGHTS.fullmatch(path.name))]
     texts = [path for path in paths if _TEXT.fullmatch(path.name)]
     return [path for path in (*weights, *texts) if path.is_file() and not path.name.startswith(".")]

@@ -28,7 +28,7 @@ _SCORES_VIEW = f"""
         training_so_far(0, model, checkpoint, step) AS tokens, training_so_far(1, model, checkpoint, step) AS flops
     FROM ({SCORES_VIEW})"""
 _OF_RESULT = ("model", "checkpoint", "step", "fingerprint", "engine_key", "task", "task_hash", "variant", "source")
-SAMPLE_FIELDS: tuple[str, ...] = (
+SAMPLE_FIELDS = (
     "doc_id",
     "filter",
     "prompt",
@@ -38,8 +38,9 @@ SAMPLE_FIELDS: tuple[str, ...] = (
     "filtered",
     "requests",
     "doc",
+    "conversation",
+    "verdicts",
 )
-SAMPLE_FIELDS += ("conversation", "verdicts")
 _SAMPLES_VIEW = f"""
     SELECT {", ".join(f"results.{name}" for name in _OF_RESULT)},
         {", ".join(f"json_extract(sample.value, '$.{name}') AS {name}" for name in SAMPLE_FIELDS)},

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fnmatch
 import os
 import shutil
 import uuid
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from evalsweep.orchestrator.checkpoints import distributed
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, absolute
+from evalsweep.orchestrator.checkpoints.locations import is_named_by
 from evalsweep.orchestrator.checkpoints.searching import holds_weights, search
 from evalsweep.orchestrator.plan.jobs import Job
 from evalsweep.orchestrator.store import copies, results
@@ -123,12 +123,10 @@ def discard_stale(database: Database, checkpoint: Checkpoint) -> None:
 
 def survivors(database: Database, spec: CheckpointSpec) -> list[Checkpoint]:
     """Returns the entry's checkpoints that are gone, but of which an earlier run left a copy."""
-    named = str(absolute(spec.path))
+    entry = absolute(spec.path)
     checkpoints = []
     for copy in copies.unclaimed(database):
-        is_named = Path(copy.path).is_relative_to(named) or any(
-            fnmatch.fnmatch(copy.path, pattern) for pattern in (named, f"{named}/*")
-        )
+        is_named = is_named_by(copy.path, entry)
         is_staged = copy.run_id is not None
         if is_named and (is_staged or spec.convert) and Path(copy.folder).is_dir() and not has_original(copy):
             checkpoints.append(as_checkpoint(copy, spec))

@@ -24,13 +24,6 @@ metric_list: [{metric: acc, aggregation: mean, higher_is_better: true}]
 """
 
 
-@pytest.fixture
-def gate(user):
-    """While this file exists, the scripted engine answers only ten requests."""
-    (gate := user.folder / "gate").touch()
-    return gate
-
-
 def wait_until_held(user, runs=1):
     wait_for(lambda: [run["requests"]["done"] for run in run_rows(user.store)][:runs] == [10] * runs)
 

@@ -11,10 +11,3 @@ def as_the_user(user, monkeypatch):
     monkeypatch.setattr(child, "subprocess", fork_server.as_subprocess(fork_server.start()))
     for name in ("PYTHONPATH", "TEST_OWNER"):
         monkeypatch.setenv(name, user.env[name])
-
-
-@pytest.fixture
-def gate(user):
-    """While this file exists, the scripted engine answers only ten requests."""
-    (gate := user.folder / "gate").touch()
-    return gate

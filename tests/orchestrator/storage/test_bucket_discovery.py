@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-from evalsweep.orchestrator.checkpoints.discovery import NothingThere, discover
+from evalsweep.orchestrator.checkpoints.discovery import NothingThere, discover, with_saved_step
 from evalsweep.orchestrator.checkpoints.layout import find_layout, fingerprint
-from evalsweep.orchestrator.plan.training import with_saved_step
 from evalsweep.orchestrator.sweep.spec import checkpoint_entry
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers.checkpoint.files import digest_file
