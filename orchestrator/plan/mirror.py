@@ -63,7 +63,7 @@ def _folders_of(task: Task) -> Sequence[str]:
         return _OF_RULER
     if task.setting("questions"):
         return []
-    if task.config.keys() & {"custom_dataset", "class"}:
+    if task.is_dialogue or task.config.keys() & {"custom_dataset", "class"}:
         return [""]  # Its code may ask for any dataset.
     path = task.config.get("dataset_path")
     return [f"{path}/{task.config.get('dataset_name') or 'default'}"] if path and not is_local_data(path) else []

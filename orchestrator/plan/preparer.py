@@ -231,6 +231,8 @@ class Preparer:
         """A dialogue's samples do not depend on the checkpoint, so it is prepared once for all."""
         from evalsweep.orchestrator.plan.prepare_dialogue import PreparedDialogue, PrepareDialogue, libraries_of
 
+        if self._mirror:
+            self._mirror.fetch([task])
         files = without_secrets(task.config["dataset_kwargs"])
         places = repr([self.data_dir, task.folder, files, os.environ.get("INSPECT_EVALS_CACHE_DIR")])
         fields = [field.name for field in dataclasses.fields(PreparedDialogue)]
