@@ -16,6 +16,8 @@ from evalsweep.workers.process.child import Child, Exited
 _STOP_SECONDS = 8
 _PAUSES = (2, 10, 30)
 """Ray gives its parts 30 s to start, which a busy machine can miss. It is tried again after each of these."""
+_START_SECONDS = (60, 120, 240, 480)
+"""Each start of our own Ray gets this long, since some steps of `ray.init` wait for a stalled head without a limit."""
 
 
 class Cluster:
@@ -40,6 +42,7 @@ class Cluster:
         self._deliver = deliver
         self._pool: Child | None = None
         self._starts = 0
+        self._overdue_start: int | None = None
         self._unanswered: list[object] | None = []
         """Until the pool first answers, this has all that it was sent, for the pool that may take its place."""
         self._arranged = False
@@ -109,7 +112,19 @@ class Cluster:
         pool = Child("evalsweep.workers.pool", self._log, functools.partial(self._receive, self._starts), {})
         for message in (messages.Connect(self.address, self._patience), *(self._unanswered or ())):
             pool.send(message)
+        if not self.address:
+            threading.Thread(target=self._end_if_overdue, args=(self._starts, pool), daemon=True).start()
         return pool
+
+    def _end_if_overdue(self, start: int, pool: Child) -> None:
+        """Ends a pool that has not answered in time. Its exit is then handled like that of any failed start."""
+        if self._closed.wait(_START_SECONDS[start - 1]):
+            return
+        with self._lock:
+            if self._unanswered is None or start < self._starts:
+                return
+            self._overdue_start = start
+        pool.close(_STOP_SECONDS)
 
     def _start_again(self) -> bool:
         """Replaces a pool whose own Ray did not come up. Returns False if that is not what failed, or did too often."""
@@ -128,20 +143,22 @@ class Cluster:
 
     def _receive(self, start: int, event: messages.Event | Exited) -> None:
         has_failed = isinstance(event, Exited) or (isinstance(event, messages.PoolFailed) and not event.refused)
-        if start < self._starts or (has_failed and self._start_again()):
-            return
-        if not isinstance(event, messages.Notice):
-            with self._lock:
+        with self._lock:
+            is_overdue = start == self._overdue_start
+            if start < self._starts or (is_overdue and not isinstance(event, Exited)):
+                return
+            if not has_failed and not isinstance(event, messages.Notice):
                 self._unanswered = None
+        if has_failed and self._start_again():
+            return
         if isinstance(event, messages.HelperStarted | messages.ErrandDone):
             self.to_helpers(event)
             return
         if isinstance(event, Exited | messages.PoolFailed):
             self.to_helpers(None)
         if isinstance(event, Exited):
-            event = messages.PoolFailed(
-                InputError("Ray stopped.", f"See {self._log}, then run again to resume."), refused=False
-            )
+            cause = f"Ray did not start within {_START_SECONDS[start - 1]} s." if is_overdue else "Ray stopped."
+            event = messages.PoolFailed(InputError(cause, f"See {self._log}, then run again to resume."), refused=False)
         if isinstance(event, messages.Arranged) and self._warming:
             for worker in range(1, event.workers):
                 self.send(messages.Warm(worker, self._warming))
