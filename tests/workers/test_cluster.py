@@ -158,6 +158,16 @@ def test_cluster_that_is_not_there_is_an_error(user, model):
     assert f"no Ray cluster could be joined at {address}" in error
 
 
+def has_bootstrap_file(head):
+    """Raises `NoSuchProcess` for a head that was just killed, since its home folder is removed with it."""
+    home = head.environ().get("HOME")
+    if home and (Path(home) / "ray_bootstrap_config.yaml").exists():
+        return True
+    if not alive(psutil.wait_procs([head], timeout=2)[1]):
+        raise psutil.NoSuchProcess(head.pid)
+    return False
+
+
 @pytest.mark.cold
 def test_embedded_ray_and_its_engine_use_loopback_alone(user, model, engine):
     driver = user.start("run", *user.data, "-c", model, "-t", "choose", "--engine", engine)
@@ -169,7 +179,7 @@ def test_embedded_ray_and_its_engine_use_loopback_alone(user, model, engine):
                 ends = [end for link in process.net_connections() for end in (link.laddr, link.raddr) if end]
                 addresses.update((process.name(), end.ip.removeprefix("::ffff:")) for end in ends)
                 if process.name() == "gcs_server":
-                    homes.add((Path(process.environ()["HOME"]) / "ray_bootstrap_config.yaml").exists())
+                    homes.add(has_bootstrap_file(process))
         return driver.poll() is not None
 
     wait_for(watch)
