@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from evalsweep.tasks.errors import InputError
 from evalsweep.workers.checkpoint.positions import depends_on_window
+from evalsweep.workers.encoding import Span
 from evalsweep.workers.engines import self_check
 from evalsweep.workers.engines.base import ADAPTER, Settings, Sink, check_arguments
 from evalsweep.workers.engines.hf_loading import load_model
@@ -159,19 +160,25 @@ def _try_packing(model: Any, settings: Settings) -> str | None:
         return "the window is too small to check it"
     if obstacle := packing_obstacle(model, settings.window):
         return obstacle
-    plain = self_check.score(PaddedBatches(model, settings, len(spans), 1024, self_check.Silent()), spans)
+    after_long, after_short = spans[1], spans[3]
+    next_turn = Span(after_long.tokens, 1)
+    padded = PaddedBatches(model, settings, len(spans) + 1, 1024, self_check.Silent())
+    *plain, plain_next_turn = self_check.score(padded, [*spans, next_turn])
     model.set_attn_implementation(attention.NAME)
     try:
-        packed = PackedBatches(model, 2, 16, sink := self_check.Silent())
+        packed = PackedBatches(model, 2, 16, sink := self_check.Silent(), keeps_turns=True)
         scored, computed = self_check.score(packed, spans), sink.tokens
-        written = packed.force([span.tokens[: -span.scored] for span in (spans[1], spans[3])], spans[1].tokens[-3:])
+        written = packed.force([span.tokens[:-3] for span in (after_short, after_long)], after_long.tokens[-3:])
+        sink.tokens = 0
+        written += packed.force([next_turn.tokens[:-1]], next_turn.tokens[-1:])
     finally:
         _restore_attention(model)
     if packed.attention_layers < model.config.get_text_config().num_hidden_layers:
         return "some of its layers are not attention"
-    if not self_check.agree([*plain, plain[1], plain[3]], [*scored, *written], settings):
+    if not self_check.agree([*plain, plain[3], plain[1], plain_next_turn], [*scored, *written], settings):
         return "that did not give the same numbers"
-    return None if computed < self_check.unshared(spans) else "that saved no tokens"
+    # The next turn's prompt was all read in the turn before, so at most its last token is computed again.
+    return None if computed < self_check.unshared(spans) and sink.tokens <= 1 else "that saved no tokens"
 
 
 def _restore_attention(model: Any) -> None:

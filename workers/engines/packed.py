@@ -79,14 +79,23 @@ class PackedBatches:
     @torch.inference_mode()
     def force(self, prompts: list[list[int]], answer: list[int]) -> list[float]:
         """Returns the answer's log-likelihood after each prompt, by the path that generation takes, to check it."""
-        totals = torch.zeros(len(prompts))
-        hidden = torch.stack([self._add_row(prompt) for prompt in prompts])
+        totals, last_states = torch.zeros(len(prompts)), []
+        for prompt in prompts:
+            self._resume(prompt)
+            last_states.append(self._add_row(prompt))
+        hidden = torch.stack(last_states)
         for token in answer:
             totals += self._head(hidden).float().log_softmax(1)[:, token].cpu()
             hidden = self._rows.step([token] * len(prompts))
+        for row, prompt in enumerate(prompts):
+            self._keep_turn(row, prompt + answer, len(prompt))
         for row in reversed(range(len(prompts))):
             self._rows.remove(row)
         return totals.tolist()
+
+    def _keep_turn(self, row: int, tokens: list[int], prompt_length: int) -> None:
+        if self._turns and len(tokens) == self._rows.lengths[row]:
+            self._turns.add(Turn(tokens, prompt_length, self._rows.copy_of(row)))
 
     def _resume(self, prompt: list[int]) -> None:
         if self._resumed_at is not None or not self._turns or not (turn := self._turns.before(prompt)):
@@ -154,14 +163,14 @@ class PackedBatches:
         hidden, (rows,), computed = self._tree.run([prompt])
         self._sink.count(computed)
         self._rows.add(self._tree.layers, len(prompt))
+        if self._resumed_at is not None:
+            self._tree.cut(self._resumed_at)
+            self._resumed_at = None
         return hidden[rows[-1]]
 
     def _begin(self, sequence: Generation) -> None:
         sampler = Sampler(sequence)
         self._writing.append((sampler, sampler.advance(self._head(self._add_row(sequence.tokens)))))
-        if self._resumed_at is not None:
-            self._tree.cut(self._resumed_at)
-            self._resumed_at = None
         self._drop_finished()
 
     def _write(self) -> None:
@@ -177,8 +186,8 @@ class PackedBatches:
             sampler, _ = self._writing[row]
             if (sequence := sampler.sequence).done:
                 # An answer that ends at a stop string is of a fixed prompt, and has no next turn.
-                if self._turns and not sequence.sampling.stop and len(sampler.read_tokens) == self._rows.lengths[row]:
-                    self._turns.add(Turn(sampler.read_tokens, len(sequence.tokens), self._rows.copy_of(row)))
+                if not sequence.sampling.stop:
+                    self._keep_turn(row, sampler.read_tokens, len(sequence.tokens))
                 self._rows.remove(row)
                 self._writing[row] = self._writing[-1]
                 self._writing.pop()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from evalsweep.workers.engines import attention, packed, vllm_requests
+from evalsweep.workers.engines import attention, packed, turns, vllm_requests
 from evalsweep.workers.errors import shortage
 from support import tiny
 from support.direct import load
@@ -39,6 +39,28 @@ def test_sharing_that_gives_the_right_numbers_but_saves_nothing_is_a_fallback_on
     for module in (attention, packed):
         monkeypatch.setattr(module, "shared_length", lambda *_: 0)
     assert load(model, 14)[0].fallbacks == {"prefix_sharing": "that saved no tokens"}
+
+
+def test_kept_turn_that_gives_other_numbers_is_found_at_the_start(model, monkeypatch):
+    copy_of = attention.Rows.copy_of
+    monkeypatch.setattr(attention.Rows, "copy_of", lambda rows, _: copy_of(rows, 0))  # Another conversation's.
+    assert "prefix_sharing" in load(model, 64)[0].fallbacks
+
+    def with_values_reversed(rows, row):
+        return {layer: (keys, values.flip(1)) for layer, (keys, values) in copy_of(rows, row).items()}
+
+    monkeypatch.setattr(attention.Rows, "copy_of", with_values_reversed)
+    assert load(model, 64)[0].fallbacks == {"prefix_sharing": "that did not give the same numbers"}
+
+
+def test_kept_turn_that_is_never_used_is_found_at_the_start(model, monkeypatch):
+    monkeypatch.setattr(turns.KeptTurns, "before", lambda *_: None)
+    assert load(model, 64)[0].fallbacks == {"prefix_sharing": "that saved no tokens"}
+
+
+@pytest.mark.parametrize("window", [5, 6, 13, 64])
+def test_sound_sharing_passes_its_check_in_any_window(model, window):
+    assert load(model, window)[0].fallbacks == {}
 
 
 @pytest.mark.vllm
