@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from evalsweep.orchestrator.checkpoints.discovery import Checkpoint, NothingThere
 from evalsweep.orchestrator.cluster import Cluster
+from evalsweep.orchestrator.driver.context import RunContext
 from evalsweep.orchestrator.driver.display import Display
 from evalsweep.orchestrator.driver.head_start import HeadStart
-from evalsweep.orchestrator.driver.loop import Driver, RunContext, Supply
+from evalsweep.orchestrator.driver.loop import Driver, Supply
 from evalsweep.orchestrator.driver.progress import Progress
 from evalsweep.orchestrator.driver.registration import Registration
 from evalsweep.orchestrator.dry_run import fetch, preview

@@ -167,7 +167,7 @@ class Reception:
         submission.mark(job)
         self._ledger.record(run.database, submission, job)
         is_new, earlier = submission.number is not None, self._latest.get(job.checkpoint.path)
-        submission.state = run.driver.admit(Admitted(job, is_new, earlier, overtakes=is_new))
+        submission.state = run.driver.stages.admit(Admitted(job, is_new, earlier, overtakes=is_new))
         self._latest[job.checkpoint.path] = job
         run.deliver(None)
 
@@ -211,7 +211,7 @@ class Reception:
             self._answering.submit(self._answerer.discard, submission)
             return
         if submission.state:
-            self._run.driver.give_up(submission.state, error)
+            self._run.driver.stages.give_up(submission.state, error)
         else:
             submission.errors = [about(submission.checkpoint, error)]
             self._run.problems.add(submission.errors[0], of_input=False)
