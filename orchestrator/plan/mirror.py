@@ -4,6 +4,7 @@ A file's place there depends on its address alone, and is a link to the cache's 
 """
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterable, Sequence
 from multiprocessing.pool import ThreadPool
@@ -11,8 +12,10 @@ from pathlib import Path
 
 from evalsweep.orchestrator.durable import draft_of
 from evalsweep.tasks.definitions import Task, is_local_data
+from evalsweep.tasks.dialogues.settings import DialogueSettings
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.harness.lengths import takes_lengths
+from evalsweep.tasks.questions.task import is_table
 from evalsweep.workers.storage import addresses, cache, client, transfer
 from evalsweep.workers.storage.client import Object
 
@@ -25,10 +28,25 @@ _holds: dict[str, cache.Hold] = {}
 
 def local_name(task: str) -> str:
     """Returns what follows `-t`, with a file of questions in a bucket replaced by its copy."""
-    if (address := addresses.parse(task)) is None:
-        return task
-    if address.lower().endswith((".yaml", ".yml")):
-        addresses.refuse(address, "a task's definition", "It may name files beside it, so copy its folder to a disk.")
+    if task.lower().endswith((".yaml", ".yml")):
+        addresses.refuse(task, "a task's definition", "It may name files beside it, so copy its folder to a disk.")
+    return _local_file(task)
+
+
+def with_local_files(settings: DialogueSettings) -> DialogueSettings:
+    """Replaces the files that a judge is given by their copies. A baseline that is a checkpoint stays where it is."""
+    baseline, references, rubric = settings.baseline, settings.references, settings.rubric
+    return dataclasses.replace(
+        settings,
+        baseline=_local_file(baseline) if baseline and is_table(baseline) else baseline,
+        references=references and _local_file(references),
+        rubric=_local_file(rubric) if rubric and len(rubric.split()) == 1 else rubric,
+    )
+
+
+def _local_file(name: str) -> str:
+    if (address := addresses.parse(name)) is None:
+        return name
     if (found := client.describe(address)) is None:
         raise InputError(f"the file {address} does not exist.", "Check the address.")
     _link(address, [found])

@@ -17,7 +17,7 @@ from evalsweep.orchestrator.checkpoints.discovery import (
 from evalsweep.orchestrator.checkpoints.picking import Picker, by_halves
 from evalsweep.orchestrator.plan.clashes import settle_clashes
 from evalsweep.orchestrator.plan.engine_choice import Arguments, split_arguments
-from evalsweep.orchestrator.plan.mirror import local_name
+from evalsweep.orchestrator.plan.mirror import local_name, with_local_files
 from evalsweep.orchestrator.store.renames import Rename, applied
 from evalsweep.orchestrator.sweep.spec import (
     CheckpointSpec,
@@ -110,7 +110,7 @@ class Selection:
             (spec, definition)
             for spec in sweep.tasks
             for definition in catalog.resolve(
-                local_name(spec.name), file_options(sweep, spec), dialogue_settings(sweep, spec)
+                local_name(spec.name), file_options(sweep, spec), with_local_files(dialogue_settings(sweep, spec))
             )
         ]
         self._sweep = sweep

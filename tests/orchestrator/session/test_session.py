@@ -6,16 +6,18 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from evalsweep import InputError, Session, Sweep, run
 from evalsweep.orchestrator.history.rows import run_rows
 from evalsweep.orchestrator.session import environment
-from support import fork_server, races, tiny
-from support.user import DEFINITIONS, count_right_responses, read_trace, scripted, values, wait_for
+from support import fork_server, hub, races, ray_cluster, tiny
+from support.user import DEFINITIONS, alive, count_right_responses, read_trace, scripted, values, wait_for
 
 
 @pytest.fixture
@@ -318,3 +320,45 @@ def test_session_cannot_be_ended_from_its_own_callback(user, model, sweep, caplo
     with Session(sweep(), on_outcome=lambda _: session.close()) as session:
         assert session.submit(model).result(60).status == "complete"
     assert "cannot be ended from its own callback" in caplog.text
+
+
+@pytest.mark.slow
+def test_session_runs_on_a_joined_clusters_gpus_and_gives_them_back(user, model, sweep, monkeypatch):
+    monkeypatch.setenv(fork_server.WITH_RAY, "1")
+    with ray_cluster.running() as cluster:
+        raylet = cluster.add_node(1)
+        for name, value in cluster.secrets.items():
+            monkeypatch.setenv(name, value)
+        with Session(sweep(trace=(trace := user.folder / "trace"), settings={"ray": cluster.address})) as session:
+            outcomes = [hand_in(session, model, user.folder, step).result(300) for step in (1, 2)]
+            engines = [psutil.Process(pid) for pid in {line["pid"] for line in read_trace(trace)}]
+        wait_for(lambda: not alive(engines), 10)
+    assert [(one.status, one.engines.starts) for one in outcomes] == [("complete", 1), ("complete", 0)]
+    assert {(line["raylet"], line["gpus"]) for line in read_trace(trace)} == {(raylet.pid, "0")}
+    assert count_right_responses(user, *(user.folder / "proof").iterdir()) == 400
+
+
+def test_session_that_also_watches_a_folder_ends_when_it_is_closed(user, model, sweep):
+    first = tiny.copy(model, user.folder / "other" / "checkpoint-1", change=11)
+    with Session(sweep(settings={"checkpoints": ["other"], "watch": True})) as session:
+        submitted = hand_in(session, model, user.folder, 3).result(120)
+        second = tiny.copy(model, user.folder / "other" / "checkpoint-2", change=12)
+        wait_for(lambda: run_rows(user.store)[0]["requests"]["done"] == 600)
+    assert submitted.status == session.close().status == "complete"
+    assert count_right_responses(user, first, second, user.folder / "proof" / "checkpoint-3") == 600
+
+
+def test_session_takes_a_revision_on_the_hub(user, model, mirror):
+    script = """
+import sys
+from evalsweep import Session, Sweep
+with Session(Sweep(tasks=["choose"], engine="scripted", include_path=sys.argv[1], data_dir=sys.argv[2])) as session:
+    outcome = session.submit("tests/trained@step7").result()
+print(outcome.status, outcome.step)
+"""
+    revision = tiny.copy(model, user.folder / "hub" / "step7")
+    with hub.serving(user, [revision]):
+        command = [sys.executable, "-c", script, DEFINITIONS, mirror]
+        ended = subprocess.run(command, env=user.env, capture_output=True, text=True, timeout=300)
+    assert ended.stdout == "complete 7\n", ended.stderr
+    assert count_right_responses(user, revision) == 200

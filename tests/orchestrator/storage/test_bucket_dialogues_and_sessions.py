@@ -1,4 +1,4 @@
-"""An Inspect task reads its dataset from a bucket, and a session takes a checkpoint from one."""
+"""Dialogues read their data, their judge and its files from a bucket, and a session takes a checkpoint from one."""
 
 import shutil
 
@@ -6,7 +6,8 @@ import pytest
 
 from evalsweep import Session, Sweep
 from support import tiny
-from support.user import DEFINITIONS, count_right_responses, scripted
+from support.talks import write_rows
+from support.user import DEFINITIONS, count_right_responses, scripted, values
 
 SUMS = """
 from inspect_ai import Task, task
@@ -33,6 +34,27 @@ def test_inspect_task_reads_its_dataset_from_a_bucket(user, model, mirror, bucke
     user.data = ["--data-dir", f"{bucket.address}/data"]
     from_bucket = user.run(*sweep)
     assert from_bucket["scores"] == on_disk["scores"] and from_bucket["requests"]["computed"] == 0
+
+
+def test_judge_and_all_that_it_is_given_come_from_a_bucket_as_from_a_disk(talks, user, bucket):
+    write_rows(user.folder / "theirs.jsonl", [{"id": n, "choices": [{"turns": ["poor", "poor"]}]} for n in range(3)])
+    write_rows(user.folder / "right.jsonl", [{"id": n, "reference": ["the truth", "the truth"]} for n in range(6)])
+    (user.folder / "rubric.txt").write_text("Short answers are best.")
+    shutil.copytree(user.folder, bucket.folder, dirs_exist_ok=True)
+
+    def sweep(place, baseline):
+        files = {"--baseline": baseline, "--references": "right.jsonl", "--rubric": "rubric.txt"}
+        flags = [word for flag, name in files.items() for word in (flag, f"{place}/{name}")]
+        return talks.run(*flags, checkpoint=f"{place}/run/step_1", task=f"{place}/talk.jsonl", judge=f"{place}/judge")
+
+    for baseline in ("theirs.jsonl", "other-judge"):
+        from_bucket, from_disk = sweep(bucket.address, baseline), sweep(".", baseline)
+        assert from_bucket["requests"]["computed"] > 0 == from_disk["requests"]["computed"]
+        assert values(from_bucket["scores"], "variant") == values(from_disk["scores"], "variant")
+    prompt = talks.computed("judge")[0]["prompt"]
+    assert all(text in prompt for text in ("poor", "the truth", "Short answers are best."))
+    missing = f"{bucket.address}/none.jsonl"
+    assert f"the file {missing} does not exist" in talks.refused("--references", missing)
 
 
 def test_session_takes_a_checkpoint_from_a_bucket(user, model, mirror, bucket, monkeypatch):
