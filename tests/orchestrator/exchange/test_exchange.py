@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from evalsweep.orchestrator import Store
+from support import offline_wandb
 from support.past import marks, remember, take, write_results
 from support.user import User, scripted, values
 
@@ -169,24 +170,6 @@ def read_mlflow(uri):
     return {name: sorted((point.step, point.value) for point in points) for name, points in history.items()}
 
 
-def read_wandb(folder):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    (file,) = folder.glob("wandb/offline-run-*/*.wandb")
-    content = file.read_bytes()
-    curves = {}
-    at = 7
-    # After the file's header, each record has one of 7 bytes with its length. These few fit in the first block.
-    while at < len(content):
-        end = at + 7 + int.from_bytes(content[at + 4 : at + 6], "little")
-        items = Record.FromString(content[at + 7 : end]).history.item
-        row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
-        at = end
-        for name in (name for name in row if "/" in name):
-            curves.setdefault(name, []).append((row["step"], row[name]))
-    return curves
-
-
 def curve(curves, task):
     (points,) = (points for name, points in curves.items() if name.startswith(f"{task}/acc "))
     return [(step, round(value, 6)) for step, value in points]
@@ -195,13 +178,10 @@ def curve(curves, task):
 def test_trackers_get_each_curve_by_step(newcomer):
     for step, right in ((30, 3), (10, 1)):
         remember(newcomer, f"/runs/math/step_{step}", {"sums": marks(right, 4 - right)})
-    newcomer.env |= {
-        "WANDB_MODE": "offline",
-        **dict.fromkeys(("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR"), str(newcomer.folder)),
-    }
+    newcomer.env |= offline_wandb.environment(newcomer.folder)
     uri = f"sqlite:///{newcomer.folder}/mlflow.db"
     newcomer.call("export", "--to", "tensorboard:tb", "--to", f"mlflow:{uri}", "--to", "wandb:sweeps")
-    assert curve(read_wandb(newcomer.folder), "sums") == [(10, 0.25), (30, 0.75)]
+    assert curve(offline_wandb.curves(newcomer.folder), "sums") == [(10, 0.25), (30, 0.75)]
     remember(newcomer, "/runs/math/step_20", {"sums": marks(2, 2)})
     newcomer.call("export", "--to", "tensorboard:tb", "--to", f"mlflow:{uri}", "--steps", "15:")
     for curves in (read_tensorboard(newcomer.folder / "tb"), read_mlflow(uri)):

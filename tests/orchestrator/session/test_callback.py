@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from evalsweep import EvalCallback, InputError
-from support import fork_server
+from support import fork_server, offline_wandb
 from support.user import DEFINITIONS, ROOT, SUPPORT, count_right_responses, read_trace, values, wait_for
 
 # torchrun's store listens on every interface, so it gets a network of its own, which has only loopback.
@@ -191,6 +191,17 @@ def test_killed_trainer_leaves_no_process_and_its_resumption_has_every_step(user
     (user.folder / "tracked").unlink()
     history = train(model, evaluation, resume=True, arguments={"max_steps": 8}).state.log_history
     assert sorted(line["step"] for line in history if "eval_choose/acc" in line) == [2, 4, 6, 8]
+
+
+@pytest.mark.slow
+def test_trls_trainers_get_the_scores_of_a_run_and_wandb_has_them_by_step(user, model, evaluation):
+    user.env |= offline_wandb.environment(user.folder)
+    script(user, sys.executable, "-m", "support.trl_training", model, json.dumps(evaluation))
+    alone = user.run("-c", "proof/*", "-t", "choose", "--engine", "scripted", "--store", "other")["scores"]
+    assert len({row["fingerprint"] for row in alone}) == 6
+    assert values(user.query("scores"), "model", "step", "fingerprint") == values(alone, "model", "step", "fingerprint")
+    points = offline_wandb.curves(user.folder, "train/global_step")["eval/choose/acc"]
+    assert sorted(points) == sorted(stored(user, "--model", "sft").items())
 
 
 @pytest.mark.slow

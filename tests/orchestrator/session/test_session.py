@@ -332,7 +332,7 @@ def test_session_runs_on_a_joined_clusters_gpus_and_gives_them_back(user, model,
         with Session(sweep(trace=(trace := user.folder / "trace"), settings={"ray": cluster.address})) as session:
             outcomes = [hand_in(session, model, user.folder, step).result(300) for step in (1, 2)]
             engines = [psutil.Process(pid) for pid in {line["pid"] for line in read_trace(trace)}]
-        wait_for(lambda: not alive(engines), 10)
+        wait_for(lambda: not alive(engines))
     assert [(one.status, one.engines.starts) for one in outcomes] == [("complete", 1), ("complete", 0)]
     assert {(line["raylet"], line["gpus"]) for line in read_trace(trace)} == {(raylet.pid, "0")}
     assert count_right_responses(user, *(user.folder / "proof").iterdir()) == 400
