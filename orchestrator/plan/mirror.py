@@ -15,6 +15,7 @@ from evalsweep.tasks.definitions import Task, is_local_data
 from evalsweep.tasks.dialogues.settings import DialogueSettings
 from evalsweep.tasks.errors import InputError
 from evalsweep.tasks.harness.lengths import takes_lengths
+from evalsweep.tasks.inspect import index as inspect_index
 from evalsweep.tasks.questions.task import is_table
 from evalsweep.workers.storage import addresses, cache, client, transfer
 from evalsweep.workers.storage.client import Object
@@ -28,8 +29,9 @@ _holds: dict[str, cache.Hold] = {}
 
 def local_name(task: str) -> str:
     """Returns what follows `-t`, with a file of questions in a bucket replaced by its copy."""
-    if task.lower().endswith((".yaml", ".yml")):
-        addresses.refuse(task, "a task's definition", "It may name files beside it, so copy its folder to a disk.")
+    if task.lower().endswith((".yaml", ".yml")) or task.startswith(inspect_index.PREFIX):
+        remedy = "It may name files beside it, so copy its folder to a disk."
+        addresses.refuse(task.removeprefix(inspect_index.PREFIX), "a task's definition", remedy)
     return _local_file(task)
 
 
