@@ -208,7 +208,8 @@ def test_kills_on_ray_lose_no_answer_and_double_none(soak):
 @pytest.mark.soak
 def test_kills_on_the_local_pool_lose_no_answer_and_double_none(soak):
     counts = soak("the local pool", 0.75)
-    assert all(counts[kind, phase] for phase in POINTS for kind in ("kill", "full"))
+    missed = [(kind, phase) for phase in POINTS for kind in ("kill", "full") if not counts[kind, phase]]
+    assert not missed, "nothing was lost, but these faults never struck: raise SOAK_KILLS"
 
 
 @pytest.mark.parametrize("call", [0, 1, 2, 3, 4, 6, 9, 12])
